@@ -1,0 +1,50 @@
+PYTHON ?= python3
+# With an NVIDIA driver present, the GPU libraries are installed too.
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo requirements/gpu.txt)
+
+.PHONY: run test test-slow lint bench lock
+
+run: .venv-run/.installed
+	.venv-run/bin/opserve serve $(ARGS)
+
+test: .venv/.installed
+	.venv/bin/pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed
+	.venv/bin/pytest -m slow $(ARGS)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/.installed .venv-peers/.installed
+	.venv/bin/python -m bench $(ARGS)
+
+define make-environment
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opserve needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(addprefix -r ,$(filter %.txt,$^))
+	$(@D)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+endef
+
+.venv-run/.installed: pyproject.toml requirements/run.txt $(GPU)
+	$(make-environment)
+
+.venv/.installed: pyproject.toml requirements/test.txt $(GPU)
+	$(make-environment)
+
+.venv-peers/.installed: bench/peers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
+
+# Needs uv. Every file takes its versions from test.txt, so what ships is what was tested.
+COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate
+lock:
+	$(COMPILE) --group test -o requirements/test.txt
+	$(COMPILE) -c requirements/test.txt -o requirements/run.txt
+	$(COMPILE) -c requirements/test.txt --extra gpu -o requirements/gpu.txt
+	$(COMPILE) -c requirements/test.txt --extra ray -o requirements/ray.txt

@@ -1,0 +1,82 @@
+"""Compile CUDA C with NVRTC, which needs no GPU, and cache the machine code on disk.
+
+CuPy's own compiler is not used, since it adds -ftz=true and so flushes subnormals.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from opserve_kernels.errors import BackendError
+
+CACHED_FILES = 2048
+OPTIONS = ("--fmad=false", "--ftz=false", "--std=c++17")
+INSTALL_HINT = "install opserve's `gpu` extra, or `gpu-cuda13` for CUDA 13"
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def nvrtc_version() -> str:
+    try:
+        _, major, minor = _nvrtc().nvrtcVersion()
+    except (ImportError, RuntimeError, OSError):
+        raise BackendError(f"NVRTC was not found; {INSTALL_HINT}") from None
+    return f"{major}.{minor}"
+
+
+def compile_source(source: str, architecture: str, product: Literal["CUBIN", "PTX"]) -> bytes:
+    nvrtc = _nvrtc()
+    options = [option.encode() for option in (f"--gpu-architecture={architecture}", *OPTIONS)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def fetch(part: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{part}Size")(program)
+        contents = bytearray(size)
+        getattr(nvrtc, f"nvrtcGet{part}")(program, contents)
+        return bytes(contents)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = fetch("ProgramLog").decode().strip("\0\n")
+            raise BackendError(f"NVRTC {nvrtc_version()} failed for {architecture}: {log}")
+        return fetch(product)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OPSERVE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "opserve")
+
+
+def cached_cubin(source: str, architecture: str) -> bytes:
+    """A file starts with its contents' digest, so a damaged one is compiled again."""
+    key = hashlib.sha256(repr((source, architecture, OPTIONS, nvrtc_version())).encode())
+    path = cache_folder() / f"{key.hexdigest()}.kernel"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    cubin = compile_source(source, architecture, "CUBIN")
+    with contextlib.suppress(OSError):  # a read-only cache costs only time
+        _store(path, hashlib.sha256(cubin).digest() + cubin)
+    return cubin
+
+
+def _store(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".kernel", delete=False) as partial:
+        partial.write(contents)
+    Path(partial.name).replace(path)
+    by_age = sorted(path.parent.glob("*.kernel"), key=lambda file: file.stat().st_mtime_ns)
+    for old in by_age[:-CACHED_FILES]:
+        old.unlink()

@@ -1,0 +1,62 @@
+"""What the CUDA back end asks of a GPU."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+STREAMS = 4  # stream 0 carries everything but the chunks of a large launch
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """Flat device memory, which is freed with this object, in order on stream 0."""
+
+    address: int
+    itemsize: int
+    owner: Any
+
+
+class Gemm(NamedTuple):
+    """C = op(A)·op(B) in BLAS's terms: column-major, with C of m by n and a leading size of m."""
+
+    dtype: str
+    transpose_a: bool
+    transpose_b: bool
+    m: int
+    n: int
+    k: int
+    a: int
+    lda: int
+    b: int
+    ldb: int
+    c: int
+
+
+class Device(Protocol):
+    """Work is queued in order on its stream, and streams are not ordered with each other.
+    Any call may raise MemoryError, or DeviceLostError once the context is beyond repair."""
+
+    index: int
+    name: str
+    memory_bytes: int
+    used_bytes: int
+
+    def load(self, source: str) -> Any: ...
+
+    def allocate(self, size: int, itemsize: int) -> DeviceArray: ...
+
+    def copy_in(self, device: int, host: int, nbytes: int, stream: int) -> None: ...
+
+    def copy_out(self, host: int, device: int, nbytes: int, stream: int) -> None: ...
+
+    def launch(self, function: Any, blocks: int, arguments: bytes, stream: int) -> None: ...
+
+    def gemm(self, call: Gemm) -> None: ...
+
+    def with_arrays(self, work: Any, *arrays: tuple[DeviceArray, str]) -> None:
+        """Call `work` with each (array, dtype) as a NumPy-like array that computes on stream 0."""
+
+    def synchronize(self) -> None: ...
+
+    def pin(self, host: int, nbytes: int) -> bool: ...
+
+    def unpin(self, host: int) -> None: ...

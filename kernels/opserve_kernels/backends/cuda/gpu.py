@@ -1,0 +1,175 @@
+"""The only code that needs a real GPU: a thin `Device` over CuPy."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from opserve_kernels.backends.cuda.compiler import INSTALL_HINT, cached_cubin, nvrtc_version
+from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray, Gemm
+from opserve_kernels.backends.cuda.render import ENTRY_POINT, THREADS
+from opserve_kernels.errors import BackendError, DeviceLostError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, without which split-K partial sums are rounded
+# to the output type. The other bits stay 0, the default mode, which never uses TF32.
+_EXACT_PARTIAL_SUMS = 16
+_OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "ALLOC_FAILED")
+
+
+def _cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        cause = "is not installed" if absent else f"did not load ({' '.join(str(error).split())})"
+        raise BackendError(f"CuPy {cause}; {INSTALL_HINT}") from None
+
+
+def _cublas() -> Any:
+    _cupy()
+    try:
+        from cupy_backends.cuda.libs import cublas
+    except ImportError:
+        raise BackendError(f"cuBLAS was not found; {INSTALL_HINT}") from None
+    return cublas
+
+
+def count_gpus() -> int:
+    """At least 1; otherwise BackendError says what is missing."""
+    runtime = _cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if not runtime.driverGetVersion():
+            reason = "no NVIDIA driver was found; install one, or give the container its GPUs"
+        elif error.status == 35:
+            reason = "the NVIDIA driver is older than CuPy needs; update it, or use the `gpu` extra"
+        elif error.status == 100:
+            reason = "the NVIDIA driver shows no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        else:
+            reason = f"the NVIDIA driver did not start: {error}"
+        raise BackendError(reason) from None
+
+
+# Each describes one thing that the back end needs, or raises BackendError.
+REQUIREMENTS: dict[str, Callable[[], str]] = {
+    "CuPy": lambda: str(_cupy().__version__),
+    "driver": lambda: f"{count_gpus()} GPU(s) visible",
+    "NVRTC": nvrtc_version,
+    "cuBLAS": lambda: _cublas() and "found",
+}
+
+
+def _guarded(method: Callable[Concatenate["Gpu", P], T]) -> Callable[Concatenate["Gpu", P], T]:
+    """An error is sticky if the next call fails too. Asking catches those that cuBLAS renames."""
+
+    @functools.wraps(method)
+    def call(self: "Gpu", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except RuntimeError as error:
+            try:
+                self.runtime.deviceSynchronize()
+            except RuntimeError as sticky:
+                raise DeviceLostError(str(sticky)) from error
+            if any(name in str(error) for name in _OUT_OF_MEMORY):
+                raise MemoryError(str(error)) from error
+            raise
+
+    return call
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        for requirement in REQUIREMENTS.values():
+            requirement()
+        self.cupy, self.cublas = _cupy(), _cublas()
+        self.runtime = self.cupy.cuda.runtime
+        self.index = index
+        self.used_bytes = 0
+        try:
+            self.runtime.setDevice(index)
+            properties = self.runtime.getDeviceProperties(index)
+            side = [self.cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS - 1)]
+            self._handle = self.cublas.create()
+            self.cublas.setMathMode(self._handle, _EXACT_PARTIAL_SUMS)
+        except RuntimeError as error:
+            raise BackendError(f"cuda:{index} did not start: {error}") from None
+        self.name: str = properties["name"].decode()
+        self.memory_bytes: int = properties["totalGlobalMem"]
+        self._architecture = f"sm_{properties['major']}{properties['minor']}"
+        self._streams = [self.cupy.cuda.Stream.null, *side]
+
+    @_guarded
+    def load(self, source: str) -> Any:
+        module = self.cupy.cuda.Module()
+        module.load(cached_cubin(source, self._architecture))
+        return module.get_function(ENTRY_POINT)
+
+    @_guarded
+    def allocate(self, size: int, itemsize: int) -> DeviceArray:
+        owner = self.cupy.empty(size * itemsize, np.uint8)
+        self.used_bytes = self.cupy.get_default_memory_pool().total_bytes()
+        return DeviceArray(owner.data.ptr, itemsize, owner)
+
+    @_guarded
+    def copy_in(self, device: int, host: int, nbytes: int, stream: int) -> None:
+        direction = self.runtime.memcpyHostToDevice
+        self.runtime.memcpyAsync(device, host, nbytes, direction, self._streams[stream].ptr)
+
+    @_guarded
+    def copy_out(self, host: int, device: int, nbytes: int, stream: int) -> None:
+        direction = self.runtime.memcpyDeviceToHost
+        self.runtime.memcpyAsync(host, device, nbytes, direction, self._streams[stream].ptr)
+
+    @_guarded
+    def launch(self, function: Any, blocks: int, arguments: bytes, stream: int) -> None:
+        by_value = np.frombuffer(arguments, f"V{len(arguments)}")  # one element: the struct
+        function((blocks,), (THREADS,), (by_value,), stream=self._streams[stream])
+
+    @_guarded
+    def gemm(self, call: Gemm) -> None:
+        blas, runtime = self.cublas, self.runtime
+        element = {
+            "float16": runtime.CUDA_R_16F,
+            "bfloat16": runtime.CUDA_R_16BF,
+            "float32": runtime.CUDA_R_32F,
+            "float64": runtime.CUDA_R_64F,
+        }[call.dtype]
+        wide = call.dtype == "float64"
+        one, zero = (np.array(value, np.float64 if wide else np.float32) for value in (1, 0))
+        blas.gemmEx(
+            self._handle,
+            blas.CUBLAS_OP_T if call.transpose_a else blas.CUBLAS_OP_N,
+            blas.CUBLAS_OP_T if call.transpose_b else blas.CUBLAS_OP_N,
+            *(call.m, call.n, call.k, one.ctypes.data),
+            *(call.a, element, call.lda),
+            *(call.b, element, call.ldb),
+            *(zero.ctypes.data, call.c, element, call.m),
+            blas.CUBLAS_COMPUTE_64F if wide else blas.CUBLAS_COMPUTE_32F,
+            blas.CUBLAS_GEMM_DEFAULT,
+        )
+
+    @_guarded
+    def with_arrays(self, work: Any, *arrays: tuple[DeviceArray, str]) -> None:
+        work(*(array.owner.view(dtype) for array, dtype in arrays))
+
+    @_guarded
+    def synchronize(self) -> None:
+        self.runtime.deviceSynchronize()
+
+    def pin(self, host: int, nbytes: int) -> bool:
+        try:
+            self.runtime.hostRegister(host, nbytes, 0)
+        except self.runtime.CUDARuntimeError:
+            return False  # unpinned memory is slower, and still right
+        return True
+
+    @_guarded
+    def unpin(self, host: int) -> None:
+        self.runtime.hostUnregister(host)

@@ -1,0 +1,192 @@
+"""Render a kernel as one loop of vector LLVM IR, free of target intrinsics."""
+
+import struct
+
+from opserve_kernels.dtypes import FLOATS, ITEM_BYTES
+from opserve_kernels.formula.expr import Instruction
+from opserve_kernels.formula.kernel import Body, Kernel, trace
+
+# Several registers wide: the independent chains hide the latency of a long polynomial.
+LANES = 32
+
+_TYPES = {
+    "float16": "half",
+    "bfloat16": "i16",  # LLVM's own bfloat conversion is a library call that a JIT cannot resolve
+    "float32": "float",
+    "float64": "double",
+    "uint8": "i8",
+    "int32": "i32",
+    "int64": "i64",
+    "bool": "i1",
+}
+# {t} is the first argument's vector type, {m} its name inside an intrinsic, and {r} the result's.
+_FLOAT_PRIMITIVES = {
+    "add": "fadd {t} {0}, {1}",
+    "sub": "fsub {t} {0}, {1}",
+    "mul": "fmul {t} {0}, {1}",
+    "div": "fdiv {t} {0}, {1}",
+    "fma": "call {t} @llvm.fma.{m}({t} {0}, {t} {1}, {t} {2})",
+    "neg": "fneg {t} {0}",
+    "abs": "call {t} @llvm.fabs.{m}({t} {0})",
+    "sqrt": "call {t} @llvm.sqrt.{m}({t} {0})",
+    "less": "fcmp olt {t} {0}, {1}",
+    "equal": "fcmp oeq {t} {0}, {1}",
+    "reinterpret": "bitcast {t} {0} to {r}",
+}
+_INTEGER_PRIMITIVES = {
+    "add": "add {t} {0}, {1}",
+    "sub": "sub {t} {0}, {1}",
+    "or": "or {t} {0}, {1}",
+    "shift_left": "shl {t} {0}, {1}",
+    "shift_right": "ashr {t} {0}, {1}",
+    "less": "icmp slt {t} {0}, {1}",
+    "equal": "icmp eq {t} {0}, {1}",
+    "select": "select {t} {0}, {r} {1}, {r} {2}",
+    "reinterpret": "bitcast {t} {0} to {r}",
+}
+_FROM_BFLOAT16 = """\
+{v}.wide = zext <{n} x i16> {0} to <{n} x i32>
+{v}.bits = shl <{n} x i32> {v}.wide, splat (i32 16)
+{v} = bitcast <{n} x i32> {v}.bits to <{n} x float>"""
+# Adding 0x7FFF and the last kept bit rounds to nearest even. It could carry a NaN into infinity.
+_TO_BFLOAT16 = """\
+{v}.bits = bitcast <{n} x float> {0} to <{n} x i32>
+{v}.top = lshr <{n} x i32> {v}.bits, splat (i32 16)
+{v}.odd = and <{n} x i32> {v}.top, splat (i32 1)
+{v}.bias = add <{n} x i32> {v}.odd, splat (i32 32767)
+{v}.sum = add <{n} x i32> {v}.bits, {v}.bias
+{v}.nan = fcmp uno <{n} x float> {0}, zeroinitializer
+{v}.safe = select <{n} x i1> {v}.nan, <{n} x i32> splat (i32 2143289344), <{n} x i32> {v}.sum
+{v}.low = lshr <{n} x i32> {v}.safe, splat (i32 16)
+{v} = trunc <{n} x i32> {v}.low to <{n} x i16>"""
+
+
+def splat(name: str, element: str, value: str, lanes: int) -> list[str]:
+    vector = f"<{lanes} x {element}>"
+    return [
+        f"{name}.one = insertelement {vector} poison, {element} {value}, i32 0",
+        f"{name} = shufflevector {vector} {name}.one, {vector} poison, "
+        f"<{lanes} x i32> zeroinitializer",
+    ]
+
+
+def vector_of(element: str, values: list[int]) -> str:
+    return "<" + ", ".join(f"{element} {value}" for value in values) + ">"
+
+
+def _vector(dtype: str) -> str:
+    return f"<{LANES} x {_TYPES[dtype]}>"
+
+
+def _constant(instruction: Instruction) -> str:
+    dtype, bits = instruction.dtype, instruction.immediate
+    if dtype not in FLOATS:
+        return f"splat ({_TYPES[dtype]} {bits})"
+    if dtype == "float32":  # IR spells every float constant as a double
+        (bits,) = struct.unpack("q", struct.pack("d", *struct.unpack("f", struct.pack("i", bits))))
+    return f"splat ({_TYPES[dtype]} 0x{bits % 2**64:016X})"
+
+
+def _conversion(name: str, value: str, source: str, target: str) -> list[str]:
+    if "bfloat16" in (source, target):
+        template = _TO_BFLOAT16 if target == "bfloat16" else _FROM_BFLOAT16
+        return template.format(value, v=name, n=LANES).splitlines()
+    widens = ITEM_BYTES[target] > ITEM_BYTES[source]
+    if source in FLOATS:
+        opcode = "fpext" if widens else "fptrunc"
+    elif target in FLOATS:
+        opcode = "sitofp"
+    else:
+        opcode = "trunc" if not widens else "zext" if source == "uint8" else "sext"
+    return [f"{name} = {opcode} {_vector(source)} {value} to {_vector(target)}"]
+
+
+class _Function:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.body: Body = trace(kernel)
+        self.setup: list[str] = []
+        self.loop: list[str] = []
+        self.values: list[str] = []
+        kinds = [operand.kind for operand in kernel.operands]
+        self.arrays = [i for i, kind in enumerate(kinds) if kind not in ("scalar", "position")]
+        self.scalars = [i for i, kind in enumerate(kinds) if kind == "scalar"]
+
+    def address(self, array: int, dtype: str) -> str:
+        name = f"%array{array}"
+        self.setup += [
+            f"{name}.slot = getelementptr ptr, ptr %arrays, i64 {array}",
+            f"{name} = load ptr, ptr {name}.slot",
+        ]
+        self.loop.append(f"{name}.at = getelementptr {_TYPES[dtype]}, ptr {name}, i64 %i")
+        return f"{name}.at"
+
+    def operand(self, name: str, number: int, dtype: str) -> None:
+        element = _TYPES[dtype]
+        if number in self.scalars:
+            slot = self.scalars.index(number)
+            self.setup.append(f"{name}.slot = getelementptr i64, ptr %scalars, i64 {slot}")
+            if dtype == "float32":
+                self.setup.append(f"{name}.wide = load double, ptr {name}.slot")
+                self.setup.append(f"{name}.value = fptrunc double {name}.wide to float")
+            else:
+                self.setup.append(f"{name}.value = load {element}, ptr {name}.slot")
+            self.setup += splat(name, element, f"{name}.value", LANES)
+        elif number in self.arrays:
+            address = self.address(self.arrays.index(number), dtype)
+            self.loop.append(f"{name} = load {_vector(dtype)}, ptr {address}, align 1")
+        else:
+            steps = vector_of("i64", list(range(LANES)))
+            self.loop.append(f"{name}.start = add i64 %first, %i")
+            self.loop += splat(f"{name}.starts", "i64", f"{name}.start", LANES)
+            self.loop.append(f"{name} = add {_vector(dtype)} {name}.starts, {steps}")
+
+    def instruction(self, instruction: Instruction) -> None:
+        primitive, dtype, sources, number = instruction
+        name = f"%v{len(self.values)}"
+        arguments = [self.values[i] for i in sources]
+        source = self.body.instructions[sources[0]].dtype if sources else dtype
+        if primitive == "constant":
+            name = _constant(instruction)
+        elif primitive == "operand":
+            self.operand(name, number, dtype)
+        elif primitive == "convert":
+            self.loop += _conversion(name, arguments[0], source, dtype)
+        else:
+            template = (_FLOAT_PRIMITIVES if source in FLOATS else _INTEGER_PRIMITIVES)[primitive]
+            mangled = f"v{LANES}f{8 * ITEM_BYTES[source]}"
+            text = template.format(*arguments, t=_vector(source), r=_vector(dtype), m=mangled)
+            self.loop.append(f"{name} = {text}")
+        self.values.append(name)
+
+    def text(self) -> str:
+        for instruction in self.body.instructions:
+            self.instruction(instruction)
+        results = zip(self.body.results, self.kernel.result_dtypes, strict=True)
+        for array, (result, dtype) in enumerate(results, start=len(self.arrays)):
+            address = self.address(array, dtype)
+            self.loop.append(
+                f"store {_vector(dtype)} {self.values[result]}, ptr {address}, align 1"
+            )
+        newline = "\n  "
+        return f"""\
+; Computes %count elements, rounded up to a multiple of {LANES}. %arrays points at each array
+; operand's and then each result's element number %first. Scalars take 8 bytes each.
+define void @kernel(ptr %arrays, ptr %scalars, i64 %first, i64 %count) nounwind {{
+setup:
+  {newline.join(self.setup)}
+  br label %loop
+loop:
+  %i = phi i64 [0, %setup], [%next, %loop]
+  {newline.join(self.loop)}
+  %next = add i64 %i, {LANES}
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %loop, label %done
+done:
+  ret void
+}}
+"""
+
+
+def render(kernel: Kernel) -> str:
+    return _Function(kernel).text()

@@ -1,0 +1,1 @@
+"""Elementwise formulas: the primitives they are written in, and the kernels they compose into."""

@@ -1,0 +1,62 @@
+"""exp, log and the reciprocal, written in primitives so that every back end gives the same bits."""
+
+import math
+
+from opserve_kernels.formula.coefficients import EXP2, LOG
+from opserve_kernels.formula.expr import Expr, fma, polynomial, select
+
+LOG2_E = 1 / math.log(2)
+EXPONENT_BIAS = {"float32": 127, "float64": 1023}
+_FRACTION_BITS = {"float32": 23, "float64": 52}
+# ln 2 in two parts. The first is short enough that its product with any exponent is exact.
+_LN2 = {
+    "float32": (0.693359375, -2.1219444005469057e-4),
+    "float64": (0.6931471803691238, 1.9082149292705877e-10),
+}
+
+
+def _nearest_power(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
+    """n = round(a·b) and 2ⁿ, for -bias ≤ n ≤ 0. At n = -bias the power is exactly 0."""
+    fraction_bits = _FRACTION_BITS[a.dtype]
+    # In a sum this large the last bit is worth 1, so the low bits hold n + bias.
+    shifter = 1.5 * 2**fraction_bits + EXPONENT_BIAS[a.dtype]
+    shifted = fma(a, b, shifter)
+    return shifted - shifter, (shifted.reinterpret() << fraction_bits).reinterpret()
+
+
+def exp2_of_product(a: Expr, b: Expr | float) -> Expr:
+    """2^(a·b) for -bias ≤ a·b ≤ 0, within 2 units in the last place, and 0 at the lower end."""
+    whole, power = _nearest_power(a, b)
+    return polynomial(fma(a, b, -whole), EXP2[a.dtype]) * power
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """eˣ for x ≤ 0, within 3 units in the last place. Subnormal results become 0."""
+    lowest = -EXPONENT_BIAS[x.dtype] * math.log(2)
+    x = select(x < lowest, lowest, x)
+    whole, power = _nearest_power(x, LOG2_E)
+    high, low = _LN2[x.dtype]
+    rest = fma(whole, -low, fma(whole, -high, x))
+    return polynomial(rest * LOG2_E, EXP2[x.dtype]) * power
+
+
+def log(x: Expr) -> Expr:
+    """ln x for a positive, normal float64 or NaN, within 3 units in the last place."""
+    bits = x.reinterpret()
+    exponent = (bits - x.constant(math.sqrt(0.5)).reinterpret()) >> 52
+    mantissa = (bits - (exponent << 52)).reinterpret()  # in [1/√2, √2)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * polynomial(ratio * ratio, LOG["float64"])
+    return select(x.equals(x), fma(exponent.to("float64"), math.log(2), series), x)
+
+
+def reciprocal(x: Expr) -> Expr:
+    """1/x for 1 ≤ x ≤ 2¹⁰⁰, within one unit in the last place."""
+    if x.dtype == "float64":
+        return x.constant(1) / x
+    # A GPU's IEEE division is a long subroutine. Negating the exponent field is right to 5%,
+    # a third-order step makes that 1.3e-4, and a Newton step 1.7e-8.
+    guess = (0x7EF311C7 - x.reinterpret()).reinterpret()
+    error = fma(-x, guess, 1)
+    guess = fma(guess, fma(error, error, error), guess)
+    return fma(guess, fma(-x, guess, 1), guess)

@@ -1,0 +1,47 @@
+"""A graph's structure. It is hashable and holds no float attribute, so it keys the plan cache."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+GRAD_SUFFIX = "@GRAD"
+
+Ports = tuple[tuple[str, str], ...]  # (the op's name for an input or output, the value's name)
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: Ports
+    outputs: Ports
+    structure: Hashable  # Attrs.structure()
+
+
+class Graph(NamedTuple):
+    nodes: tuple[Node, ...]
+    wanted: tuple[str, ...]
+    backward: str | None = None
+    is_single_op: bool = False
+
+    @classmethod
+    def of_op(
+        cls, op: str, inputs: Iterable[str], outputs: Iterable[str], structure: Hashable
+    ) -> "Graph":
+        """One op, whose values are named after its inputs and outputs."""
+        wanted = tuple(outputs)
+        node = Node(op, tuple([(n, n) for n in inputs]), tuple([(n, n) for n in wanted]), structure)
+        return cls((node,), wanted, is_single_op=True)
+
+    def label(self, index: int) -> str:
+        op = self.nodes[index].op
+        return op if self.is_single_op else node_label(index, op)
+
+    def free_names(self) -> list[str]:
+        """The values that the graph mentions and does not compute."""
+        mentioned = [value for node in self.nodes for _, value in node.inputs] + list(self.wanted)
+        if self.backward is not None:
+            mentioned = [name.removesuffix(GRAD_SUFFIX) for name in (*mentioned, self.backward)]
+        computed = {value for node in self.nodes for _, value in node.outputs}
+        return [name for name in dict.fromkeys(mentioned) if name not in computed]
+
+
+def node_label(index: int, op: str) -> str:
+    return f"node {index} ({op})"

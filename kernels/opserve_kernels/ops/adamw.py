@@ -1,0 +1,84 @@
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from opserve_kernels.attrs import NOT_BOOLEAN, Attrs, Real
+from opserve_kernels.formula.expr import Expr, fma
+from opserve_kernels.record import op
+from opserve_kernels.shapes import expect_shape
+from opserve_kernels.steps import Builder, Tensor
+
+Decay = Annotated[float, Field(ge=0, lt=1), NOT_BOOLEAN]
+NonNegative = Annotated[float, Field(ge=0), NOT_BOOLEAN]
+
+
+class AdamwAttrs(Attrs):
+    learning_rate: Real = Field(description="The step size.")
+    step: Annotated[int, Field(ge=1, lt=2**63), NOT_BOOLEAN] = Field(
+        description="The number t of this step, from 1."
+    )
+    beta1: Decay = Field(0.9, description="The decay β₁ of the first moment.")
+    beta2: Decay = Field(0.999, description="The decay β₂ of the second moment.")
+    epsilon: NonNegative = Field(1e-8, description="Keeps the divisor from 0.")
+    weight_decay: NonNegative = Field(0.01, description="The decoupled decay of the parameter.")
+
+    def correction(self, beta: float) -> float:
+        """1 - βᵗ, without the cancellation that costs it digits for β near 1."""
+        return -math.expm1(self.step * math.log(beta)) if beta else 1
+
+
+def first_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
+    return fma(moment, kept, grad * added)
+
+
+def second_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
+    return fma(grad * added, grad, moment * kept)
+
+
+def update(param: Expr, first: Expr, second: Expr, kept: Expr, rate: Expr, floor: Expr) -> Expr:
+    return fma(param, kept, -(first * rate / (second.sqrt() + floor)))
+
+
+@op(
+    "param_out",
+    "moment1_out",
+    "moment2_out",
+    dtypes=dict.fromkeys(("param", "grad", "moment1", "moment2"), ("float32", "float64")),
+    example={
+        "param": [1, 2],
+        "grad": [0.5, -1],
+        "moment1": [0, 0],
+        "moment2": [0, 0],
+        "learning_rate": 0.1,
+        "step": 1,
+    },
+)
+def adamw(
+    builder: Builder[AdamwAttrs],
+    attrs: AdamwAttrs,
+    param: Tensor,
+    grad: Tensor,
+    moment1: Tensor,
+    moment2: Tensor,
+) -> tuple[Tensor, ...]:
+    """One step of Adam with decoupled weight decay.
+
+    m = β₁·moment1 + (1 - β₁)·grad and v = β₂·moment2 + (1 - β₂)·grad². param_out =
+    (1 - learning_rate·weight_decay)·param - learning_rate·m/(1 - β₁ᵗ)/(√(v/(1 - β₂ᵗ)) + epsilon).
+    It takes float32 and float64 only, since 16-bit moments underflow.
+    """
+    for name, tensor in {"grad": grad, "moment1": moment1, "moment2": moment2}.items():
+        expect_shape(name, tensor, param.shape)
+    scalar = builder.scalar
+    first = builder.map(
+        first_moment, moment1, grad, scalar(lambda a: a.beta1), scalar(lambda a: 1 - a.beta1)
+    )
+    second = builder.map(
+        second_moment, moment2, grad, scalar(lambda a: a.beta2), scalar(lambda a: 1 - a.beta2)
+    )
+    # The fraction is multiplied through by √(1 - β₂ᵗ), which moves both corrections into constants.
+    kept = scalar(lambda a: 1 - a.learning_rate * a.weight_decay)
+    rate = scalar(lambda a: a.learning_rate * a.correction(a.beta2) ** 0.5 / a.correction(a.beta1))
+    floor = scalar(lambda a: a.epsilon * a.correction(a.beta2) ** 0.5)
+    return builder.map(update, param, first, second, kept, rate, floor), first, second

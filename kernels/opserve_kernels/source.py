@@ -1,0 +1,58 @@
+"""An op's kernels as source text."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from opserve_kernels.dtypes import Spec
+from opserve_kernels.errors import OpError
+from opserve_kernels.formula.kernel import Kernel
+from opserve_kernels.graph.check import Program, check
+from opserve_kernels.graph.fuse import Launch
+from opserve_kernels.graph.model import Graph
+from opserve_kernels.record import Op
+
+
+def example_program(op: Op, dtype: str, given: Iterable[tuple[str, object]] = ()) -> Program:
+    """The op's example in some dtype, with other attributes if any are given."""
+    given = list(given)
+    replaced = {op.attrs.legacy_names.get(name, name) for name, _ in given}
+    defaults = [(name, v) for name, v in op.example_attrs.items() if name not in replaced]
+    try:
+        attrs = op.parse_attrs(defaults + given)
+    except OpError as error:
+        raise OpError(f"{op.name}: {error}") from None
+    specs = {
+        name: Spec(
+            dtype if op.inputs[name].is_float else op.inputs[name].dtypes[0], np.shape(value)
+        )
+        for name, value in op.example_inputs.items()
+    }
+    return check(Graph.of_op(op.name, specs, op.outputs, attrs.structure()), [attrs], specs)
+
+
+def kernels_of(program: Program) -> list[Kernel]:
+    launches = (task for task in program.plan.tasks if isinstance(task, Launch))
+    return list(dict.fromkeys(launch.kernel for launch in launches))
+
+
+def source_of(kernels: list[Kernel], backend: str) -> str:
+    """One file that compiles as it is. Several kernels are numbered in the order they run."""
+    names = [f"_{number}" if len(kernels) > 1 else "" for number in range(len(kernels))]
+    if backend == "cuda":
+        from opserve_kernels.backends.cuda.render import ENTRY_POINT, render
+
+        if len(kernels) == 1:
+            return render(kernels[0])
+        return "\n".join(
+            f"namespace kernel{name} {{\n{render(k).replace(ENTRY_POINT, ENTRY_POINT + name)}}}\n"
+            for name, k in zip(names, kernels, strict=True)
+        )
+    from opserve_kernels.backends.llvm import driver
+    from opserve_kernels.backends.llvm import render as llvm
+
+    functions = (
+        llvm.render(k).replace("@kernel", f"@kernel{name}")
+        for name, k in zip(names, kernels, strict=True)
+    )
+    return "\n".join([*functions, driver.driver_source()])
