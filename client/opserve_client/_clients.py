@@ -1,0 +1,186 @@
+"""The two clients. They differ only in how they wait."""
+
+import os
+import ssl
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import httpx
+
+from opserve_client import _workspace_flows as workspace_flows
+from opserve_client._errors import invalid
+from opserve_client._graph import Graph, GraphRun
+from opserve_client._methods import AsyncMethods, Outputs, SyncMethods
+from opserve_client._protocol import Flow, Format, Session, read_reply
+from opserve_client._transport import AsyncTransport, Transport, client_options
+from opserve_client._types import Reply, TensorLike
+from opserve_client._workspaces import AsyncWorkspace, Workspace
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def _checked_url(url: str | None) -> str:
+    url = (url or os.environ.get("OPSERVE_URL") or DEFAULT_URL).strip()
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host:
+            return url
+    except httpx.InvalidURL:
+        pass
+    raise invalid(f"url: expected one like {DEFAULT_URL}, got {url!r}")
+
+
+class _Base:
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 60,
+        format: Format = "arrow",
+        device: str | None = None,
+        retries: int = 5,
+        verify: ssl.SSLContext | bool = True,
+    ) -> None:
+        """`url` and `api_key` default to OPSERVE_URL and OPSERVE_API_KEY. `timeout` is in seconds,
+        for a call with all its retries. `verify` is httpx's, for a private certificate."""
+        url = _checked_url(url)
+        key = (os.environ.get("OPSERVE_API_KEY", "") if api_key is None else api_key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise invalid("api_key: expected printable ASCII")
+        self._session = Session(url, timeout, format, max(0, retries))
+        self._device = device
+        self._connect(client_options(url, key, verify))
+
+    def _connect(self, options: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _op_flow(
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Outputs
+    ) -> Flow[Any]:
+        reply = yield from self._session.call(op, inputs, attrs, None, self._device, None)
+        return outputs.gather(reply.outputs)
+
+    def _graph_flow(self, run: GraphRun, device: str | None, timeout: float | None) -> Flow[Reply]:
+        ask = run.ask(self._session, timeout, device=device or self._device)
+        if run.changes_workspace:
+            raise invalid("keep: a graph that keeps values is run by a workspace's run()")
+        return run.renamed(read_reply((yield from self._session.send(ask))))
+
+
+class Client(_Base, SyncMethods):
+    """Calls an opserve service. Each op is a method. Threads may share one client."""
+
+    def _connect(self, options: dict[str, Any]) -> None:
+        self._transport = Transport(options)
+
+    def _apply(
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Outputs
+    ) -> Any:
+        return self._transport.run(self._op_flow(op, inputs, attrs, outputs))
+
+    def call(
+        self,
+        op: str,
+        inputs: Mapping[str, TensorLike | None],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        """Run any op by name, and get the whole reply."""
+        flow = self._session.call(op, inputs, attrs, outputs, device or self._device, timeout)
+        return self._transport.run(flow)
+
+    def run(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        """Run a graph, with a value for each of its `input`s and `attr`s."""
+        return self._transport.run(
+            self._graph_flow(GraphRun(graph, inputs, attrs), device, timeout)
+        )
+
+    def workspace(self, *, device: str | None = None, ttl: float | None = None) -> Workspace:
+        """Make a workspace, which expires after `ttl` idle seconds."""
+        flow = workspace_flows.create(self._session, device or self._device, ttl)
+        return Workspace(self._transport.run(flow), self._transport)
+
+    def open_workspace(self, workspace_id: str) -> Workspace:
+        """Use a workspace that was made earlier, with the same API key."""
+        flow = workspace_flows.attach(self._session, workspace_id)
+        return Workspace(self._transport.run(flow), self._transport)
+
+    def close(self) -> None:
+        self._transport.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Base, AsyncMethods):
+    """`Client`'s methods, awaited, for asyncio."""
+
+    def _connect(self, options: dict[str, Any]) -> None:
+        self._transport = AsyncTransport(options)
+
+    def _apply(
+        self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Outputs
+    ) -> Any:
+        return self._transport.run(self._op_flow(op, inputs, attrs, outputs))
+
+    async def call(
+        self,
+        op: str,
+        inputs: Mapping[str, TensorLike | None],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        flow = self._session.call(op, inputs, attrs, outputs, device or self._device, timeout)
+        return await self._transport.run(flow)
+
+    async def run(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        run = GraphRun(graph, inputs, attrs)
+        return await self._transport.run(self._graph_flow(run, device, timeout))
+
+    async def workspace(
+        self, *, device: str | None = None, ttl: float | None = None
+    ) -> AsyncWorkspace:
+        flow = workspace_flows.create(self._session, device or self._device, ttl)
+        return AsyncWorkspace(await self._transport.run(flow), self._transport)
+
+    async def open_workspace(self, workspace_id: str) -> AsyncWorkspace:
+        flow = workspace_flows.attach(self._session, workspace_id)
+        return AsyncWorkspace(await self._transport.run(flow), self._transport)
+
+    async def close(self) -> None:
+        await self._transport.http.aclose()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

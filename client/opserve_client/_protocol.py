@@ -1,0 +1,235 @@
+"""All that the sync and async clients share: what to send, when to send it again, and what the
+reply means. A flow is a generator that yields each request or pause, and does no I/O itself."""
+
+import random
+import secrets
+import time
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+import orjson
+
+from opserve_client import _errors as errors
+from opserve_client._arrays import as_attr, as_tensors
+from opserve_client._types import Reply, Stored
+from opserve_client.wire import arrow_decode, arrow_encode, json_codec
+from opserve_client.wire.message import (
+    ARROW_STREAM,
+    JSON,
+    Array,
+    Body,
+    Memory,
+    Message,
+    Tensor,
+    WireError,
+)
+
+T = TypeVar("T")
+Format = Literal["arrow", "json"]
+
+MAX_SERVER_TIMEOUT = 600
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
+# The service's own 504 should come first, since it says more than a silence does.
+_GRACE_SECONDS = 2
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: Mapping[str, Any]
+    headers: dict[str, str]
+    body: Body | None
+    timeout: float
+
+
+class Response(NamedTuple):
+    status: int
+    headers: httpx.Headers
+    body: memoryview
+
+
+Flow = Generator[Request | float, Any, T]  # is sent a Response or an httpx.TransportError
+
+
+class Ask(NamedTuple):
+    method: str
+    path: str
+    query: Mapping[str, Any] = {}
+    tensors: Mapping[str, Tensor] | None = None
+    fields: Mapping[str, Any] = {}
+    timeout: float | None = None
+    can_repeat: bool = True  # whether it may be sent again when it may already have been done
+
+
+@dataclass
+class Attempts:
+    """What is known of one request across its tries."""
+
+    request_id: str
+    deadline: float
+    may_have_run: bool = False
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+class Session:
+    def __init__(self, url: str, timeout: float, format: Format, retries: int) -> None:
+        if format not in ("arrow", "json"):
+            raise errors.invalid(f"format: expected 'arrow' or 'json', got {format!r}")
+        self.url = url
+        self.timeout = timeout
+        self._media_type = ARROW_STREAM if format == "arrow" else JSON
+        self._retries = retries
+
+    def begin(self, ask: Ask) -> Attempts:
+        timeout = self.timeout if ask.timeout is None else ask.timeout
+        return Attempts(secrets.token_hex(16), time.monotonic() + timeout)
+
+    def send(self, ask: Ask, attempts: Attempts | None = None) -> Flow[Response]:
+        attempts = attempts or self.begin(ask)
+        for retry in range(self._retries + 1):
+            outcome = yield self._request(ask, attempts)
+            if isinstance(outcome, Response) and outcome.status < 300:
+                return outcome
+            error = self._error(outcome, attempts.request_id)
+            was_refused = isinstance(error, errors.UnavailableError) or isinstance(
+                outcome, httpx.ConnectError | httpx.ConnectTimeout
+            )
+            if not was_refused:
+                if error.code != "connection_failed":
+                    break
+                attempts.may_have_run = True
+                if not ask.can_repeat:
+                    break
+            pause = _pause(retry, outcome)
+            if retry == self._retries or time.monotonic() + pause > attempts.deadline:
+                break
+            yield pause
+        raise error
+
+    def _request(self, ask: Ask, attempts: Attempts) -> Request:
+        headers = {"accept": self._media_type, "x-request-id": attempts.request_id}
+        timeout = self.timeout if ask.timeout is None else ask.timeout
+        # Whole seconds once a retry has used some up, so that like calls have like headers.
+        timeout = min(timeout, max(1, round(attempts.deadline - time.monotonic() + 0.5)))
+        waiting = {"timeout": min(timeout, MAX_SERVER_TIMEOUT)}
+        body, query = None, {**ask.query, **waiting}
+        if ask.tensors is not None:
+            body, query = self._encode(ask.tensors, {**ask.fields, **waiting}), dict(ask.query)
+            headers.update({"content-type": self._media_type, "content-length": str(body.length)})
+        return Request(ask.method, ask.path, query, headers, body, timeout + _GRACE_SECONDS)
+
+    def _encode(self, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Body:
+        try:
+            if self._media_type == JSON:
+                return json_codec.encode(tensors, fields, "inputs")
+            arrays = {name: t.shape for name, t in tensors.items() if isinstance(t, np.ndarray)}
+            arrow_encode.check_fits(arrays, "whole")
+            return arrow_encode.encode(tensors, fields, "inputs")
+        except (WireError, TypeError, UnicodeError) as error:
+            raise errors.invalid(f"the call cannot be sent: {error}") from None
+
+    def _error(self, outcome: Response | Exception, request_id: str) -> errors.OpserveError:
+        if isinstance(outcome, Response):
+            try:
+                return errors.from_problem(orjson.loads(outcome.body), outcome.status, request_id)
+            except (ValueError, LookupError, TypeError):
+                pass
+            status, detail = outcome.status, f"{self.url} answered {outcome.status}, not as opserve"
+            if status == 429:
+                return errors.UnavailableError(detail, "overloaded", status, request_id)
+            if status in (502, 503, 504):  # from a proxy that lost its connection
+                return errors.ConnectionFailedError(detail, "connection_failed", status, request_id)
+            return errors.OpserveError(detail, "unexpected_reply", status, request_id)
+        detail = f"no reply from {self.url}: {str(outcome) or type(outcome).__name__}"
+        if isinstance(outcome, httpx.ConnectError) and "SSL" not in detail:
+            detail += "; start a server with `opserve serve`, or set OPSERVE_URL to one's address"
+        error = errors.ConnectionFailedError(detail, "connection_failed", None, request_id)
+        error.__cause__ = outcome
+        return error
+
+    def compute(
+        self, path: str, inputs: Mapping[str, Any], fields: Mapping[str, Any], timeout: float | None
+    ) -> Ask:
+        given = {name: value for name, value in fields.items() if value is not None}
+        workspaces = {value.workspace for value in inputs.values() if isinstance(value, Stored)}
+        workspaces.update([given["workspace"]] if "workspace" in given else [])
+        if len(workspaces) > 1:
+            raise errors.invalid("inputs: expected tensors of one workspace, got several")
+        if workspaces:
+            given["workspace"] = workspaces.pop()
+        if self._media_type == JSON:
+            given["encoding"] = "base64"
+        return Ask("POST", path, {}, as_tensors(inputs), given, timeout)
+
+    def call(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attrs: Mapping[str, Any] | None,
+        outputs: Iterable[str] | None,
+        device: str | None,
+        timeout: float | None,
+    ) -> Flow[Reply]:
+        fields = {
+            "attrs": {name: as_attr(value) for name, value in (attrs or {}).items()},
+            "outputs": outputs if outputs is None or isinstance(outputs, str) else list(outputs),
+            "device": device,
+        }
+        ask = self.compute(f"/ops/{path_segment(op)}", inputs, fields, timeout)
+        return read_reply((yield from self.send(ask)))
+
+
+def _pause(retry: int, outcome: Response | Exception) -> float:
+    """Jittered, so that callers who were refused together do not return together."""
+    asked = outcome.headers.get("retry-after", "") if isinstance(outcome, Response) else ""
+    backoff = min(LONGEST_PAUSE, FIRST_PAUSE * 2.0**retry) * random.uniform(0.5, 1.5)
+    return backoff + (int(asked) if asked.isdecimal() else 0)
+
+
+def path_segment(text: str) -> str:
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
+
+
+def _unexpected(response: Response, cause: object) -> errors.OpserveError:
+    return errors.OpserveError(
+        f"the reply is not opserve's: {cause}", "unexpected_reply", response.status
+    )
+
+
+def read_json(response: Response) -> Any:
+    try:
+        return orjson.loads(response.body)
+    except ValueError as error:
+        raise _unexpected(response, error) from None
+
+
+def read_tensors(response: Response) -> tuple[dict[str, Array], dict[str, Any]]:
+    is_arrow = response.headers.get("content-type") == ARROW_STREAM
+    try:
+        message: Message = (arrow_decode if is_arrow else json_codec).decode(
+            response.body, "outputs", Memory()
+        )
+    except WireError as error:
+        raise _unexpected(response, error) from None
+    arrays = {name: t for name, t in message.tensors.items() if isinstance(t, np.ndarray)}
+    return {
+        name: np.require(array, requirements="W") for name, array in arrays.items()
+    }, message.fields
+
+
+def read_reply(response: Response) -> Reply:
+    outputs, fields = read_tensors(response)
+    try:
+        described = fields["attrs"], fields["device"], fields["backend"]
+    except KeyError as error:
+        raise _unexpected(response, f"it lacks {error}") from None
+    return Reply(
+        outputs, *described, response.headers.get("x-request-id", ""), fields.get("version")
+    )

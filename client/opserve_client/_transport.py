@@ -1,0 +1,139 @@
+"""Carry out a flow's requests with httpx, blocking or not."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import httpx
+import numpy as np
+
+from opserve_client._protocol import Flow, Request, Response
+from opserve_client.wire.message import Body
+
+T = TypeVar("T")
+Progress = Callable[[str, int, int], None]  # "upload" or "download", bytes so far, bytes in all
+
+_PIECE = 1 << 18  # httpx copies each piece, which is cheap while the piece stays in cache
+
+
+def client_options(url: str, api_key: str | None, verify: ssl.SSLContext | bool) -> dict[str, Any]:
+    headers = {"accept-encoding": "identity"}
+    if api_key:
+        headers["authorization"] = f"Bearer {api_key}"
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=50)
+    return {"base_url": url, "headers": headers, "verify": verify, "limits": limits}
+
+
+def _pieces(body: Body, progress: Progress | None) -> Iterator[bytes | memoryview]:
+    sent = 0
+    for whole in body.pieces:
+        for start in range(0, len(whole), _PIECE):
+            piece = memoryview(whole)[start : start + _PIECE]
+            yield piece
+            sent += len(piece)
+            if progress:
+                progress("upload", sent, body.length)
+
+
+async def _async_pieces(pieces: Iterable[bytes | memoryview]) -> AsyncIterator[bytes | memoryview]:
+    for piece in pieces:
+        yield piece
+
+
+def _build(
+    client: httpx.Client | httpx.AsyncClient, request: Request, progress: Progress | None
+) -> httpx.Request:
+    content: Any = None
+    if request.body and request.body.length <= _PIECE:
+        content = b"".join(request.body.pieces)
+    elif request.body:
+        content = _pieces(request.body, progress)
+        content = _async_pieces(content) if isinstance(client, httpx.AsyncClient) else content
+    return client.build_request(
+        request.method,
+        request.path,
+        params=request.query or None,
+        headers=request.headers,
+        content=content,
+        timeout=request.timeout,
+    )
+
+
+class _Collector:
+    """Gathers a reply into one writable block, which its arrays are then views of."""
+
+    def __init__(self, response: httpx.Response, progress: Progress | None) -> None:
+        self._response = response
+        self._progress = progress
+        length = response.headers.get("content-length")
+        self._block: Any = bytearray() if length is None else np.empty(int(length), np.uint8).data
+        self._filled = 0
+
+    def add(self, piece: bytes) -> None:
+        self._block[self._filled : self._filled + len(piece)] = piece
+        self._filled += len(piece)
+        if self._progress:
+            self._progress("download", self._filled, len(self._block))
+
+    def response(self) -> Response:
+        body = memoryview(self._block)[: self._filled]
+        return Response(self._response.status_code, self._response.headers, body)
+
+
+class Transport:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.http = httpx.Client(**options)
+        self.progress: Progress | None = None
+
+    def run(self, flow: Flow[T]) -> T:
+        outcome: object = None
+        while True:
+            try:
+                step = flow.send(outcome)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            outcome = self._send(step) if isinstance(step, Request) else time.sleep(step)  # type: ignore[func-returns-value]
+
+    def _send(self, request: Request) -> Response | httpx.TransportError:
+        try:
+            response = self.http.send(_build(self.http, request, self.progress), stream=True)
+            try:
+                collector = _Collector(response, self.progress)
+                for piece in response.iter_raw():
+                    collector.add(piece)
+            finally:
+                response.close()
+        except httpx.TransportError as error:
+            return error
+        return collector.response()
+
+
+class AsyncTransport:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.http = httpx.AsyncClient(**options)
+
+    async def run(self, flow: Flow[T]) -> T:
+        outcome: object = None
+        while True:
+            try:
+                step = flow.send(outcome)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            outcome = await (self._send(step) if isinstance(step, Request) else asyncio.sleep(step))
+
+    async def _send(self, request: Request) -> Response | httpx.TransportError:
+        try:
+            response = await self.http.send(_build(self.http, request, None), stream=True)
+            try:
+                collector = _Collector(response, None)
+                async for piece in response.aiter_raw():
+                    collector.add(piece)
+            finally:
+                await response.aclose()
+        except httpx.TransportError as error:
+            return error
+        return collector.response()

@@ -1,0 +1,169 @@
+"""Named tensors that stay on a worker's device between calls."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+from opserve_client._errors import OpserveError
+from opserve_client._graph import Graph, GraphRun
+from opserve_client._transport import AsyncTransport, Transport
+from opserve_client._types import Reply, Stored, TensorLike
+from opserve_client._workspace_flows import WorkspaceFlows
+from opserve_client.wire.message import Array
+
+
+class _Handle:
+    def __init__(self, flows: WorkspaceFlows) -> None:
+        self._flows = flows
+
+    @property
+    def id(self) -> str:
+        return self._flows.id
+
+    @property
+    def device(self) -> str:
+        return self._flows.device
+
+    @property
+    def version(self) -> int:
+        """The number of changes made to it, as last heard."""
+        return self._flows.version
+
+    def ref(self, name: str) -> Stored:
+        """One of its tensors as an input to an op method, so that it need not be sent."""
+        return Stored(self.id, name)
+
+    def _closing_errors(self, failure: object) -> contextlib.suppress:
+        """A failure to clean up must not hide the failure that ended the `with` block."""
+        return contextlib.suppress(*([OpserveError] if failure else []))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.device}, version {self.version}>"
+
+
+class Workspace(_Handle, MutableMapping[str, Array]):
+    """A mapping from names to arrays, each access to which is a request. From `Client.workspace`.
+
+    Leaving its `with` block deletes it, unless it was opened by id.
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, flows: WorkspaceFlows, transport: Transport) -> None:
+        super().__init__(flows)
+        self._run = transport.run
+
+    def __getitem__(self, name: str) -> Array:
+        return self.fetch([name])[name]
+
+    def __setitem__(self, name: str, value: TensorLike) -> None:
+        self.update({name: value})
+
+    def __delitem__(self, name: str) -> None:
+        self.remove(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.describe()["tensors"]))
+
+    def __len__(self) -> int:
+        return len(self.describe()["tensors"])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.describe()["tensors"]
+
+    def describe(self) -> dict[str, Any]:
+        """Its id, device, ttl, version and bytes, and each tensor's dtype and shape."""
+        return self._run(self._flows.describe())
+
+    def update(self, tensors: Any = (), /, **more: TensorLike) -> None:
+        """Add or replace tensors, all in one request."""
+        self._run(self._flows.update(dict(tensors, **more)))
+
+    def fetch(self, names: Iterable[str] | None = None) -> dict[str, Array]:
+        """Read some tensors, by default all, in one request."""
+        return self._run(self._flows.fetch(names))
+
+    def remove(self, name: str) -> None:
+        self._run(self._flows.remove(name))
+
+    def run(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        if_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        """Run a graph that reads and keeps this workspace's tensors."""
+        return self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every tensor to a safetensors file, which is replaced whole or not at all."""
+        self._run(self._flows.save(path))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Add or replace the tensors of a safetensors file."""
+        self._run(self._flows.load(path))
+
+    def close(self) -> None:
+        """Delete the workspace."""
+        self._run(self._flows.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._flows.is_owned:
+            with self._closing_errors(failure):
+                self.close()
+
+
+class AsyncWorkspace(_Handle):
+    """`Workspace`'s methods, awaited. It is no mapping, since `[]` cannot wait."""
+
+    def __init__(self, flows: WorkspaceFlows, transport: AsyncTransport) -> None:
+        super().__init__(flows)
+        self._run = transport.run
+
+    async def describe(self) -> dict[str, Any]:
+        return await self._run(self._flows.describe())
+
+    async def update(self, tensors: Any = (), /, **more: TensorLike) -> None:
+        await self._run(self._flows.update(dict(tensors, **more)))
+
+    async def fetch(self, names: Iterable[str] | None = None) -> dict[str, Array]:
+        return await self._run(self._flows.fetch(names))
+
+    async def remove(self, name: str) -> None:
+        await self._run(self._flows.remove(name))
+
+    async def run(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        if_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        return await self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
+
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        await self._run(self._flows.save(path))
+
+    async def load(self, path: str | os.PathLike[str]) -> None:
+        await self._run(self._flows.load(path))
+
+    async def close(self) -> None:
+        await self._run(self._flows.close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        if self._flows.is_owned:
+            with self._closing_errors(failure):
+                await self.close()

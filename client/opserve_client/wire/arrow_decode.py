@@ -1,0 +1,145 @@
+"""Read a message from Arrow IPC, in the whole layout or as rows."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from opserve_client.wire import arrow_framing as framing
+from opserve_client.wire import json_codec
+from opserve_client.wire.arrow_columns import column_to_array
+from opserve_client.wire.json_text import parse_object
+from opserve_client.wire.message import (
+    Array,
+    Memory,
+    Message,
+    Shape,
+    Tensor,
+    WireError,
+    check_shape,
+    label,
+)
+
+WHOLE_KEY = b"opserve"
+_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_MAX_KNOWN, _MAX_KNOWN_HEADER = 512, 4096
+
+
+class _Known(NamedTuple):
+    """A body that was checked before. Another with the same header and length differs only in
+    its tensors' values, so pyarrow need not see it."""
+
+    metadata: bytes
+    views: list[tuple[str, Shape, np.dtype[Any], int]]
+
+
+_known: dict[tuple[bytes, int], _Known] = {}
+
+
+def is_known(body: memoryview) -> bool:
+    """Whether decoding `body` takes only microseconds, however large it is."""
+    return (_header(body), len(body)) in _known
+
+
+def decode(
+    body: memoryview, key: str, memory: Memory, columns: Collection[str] | None = None
+) -> Message:
+    """Tensors are views of `body` where they can be. `columns` limits which are read."""
+    header = _header(body) if columns is None else None
+    if header and (known := _known.get((header, len(body)))):
+        views = {name: np.ndarray(shape, dtype, body, at) for name, shape, dtype, at in known.views}
+        return _whole_message(views, known.metadata, key, memory)
+    raw = np.frombuffer(body, np.uint8)
+    try:
+        table = _read_table(body, memory)
+        metadata = table.schema.metadata or {}
+        ignored = _index_columns(metadata) if columns is None else ()
+        arrays: dict[str, Array] = {}
+        for field, column in zip(table.schema, table.columns, strict=True):
+            if field.name in ignored or (columns is not None and field.name not in columns):
+                continue
+            if columns is None and _PANDAS_INDEX.fullmatch(field.name):
+                continue
+            if field.name in arrays:
+                raise WireError(f"{label(field.name)}: expected one column of this name, got two")
+            column.validate(full=True)
+            arrays[field.name] = column_to_array(field, column, raw, memory)
+    except (WireError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = str(error).splitlines()[0][:200] if str(error) else "it does not decode"
+        raise WireError(f"body: expected Arrow IPC, but {cause}", "malformed_body") from None
+    if WHOLE_KEY not in metadata:
+        for name, array in arrays.items():
+            check_shape(label(name), array.shape)
+        tensor_typed = any(isinstance(f.type, pa.FixedShapeTensorType) for f in table.schema)
+        return Message(dict(arrays), {}, "rows of tensors" if tensor_typed else "rows of lists")
+    if arrays and table.num_rows != 1:
+        raise WireError(
+            f"body: expected one row in the whole layout (schema metadata has the key opserve), "
+            f"got {table.num_rows}"
+        )
+    arrays = {name: array[0, ...] for name, array in arrays.items()}
+    if header:
+        _remember(header, raw, table, arrays)
+    return _whole_message(arrays, metadata[WHOLE_KEY], key, memory)
+
+
+def _read_table(body: memoryview, memory: Memory) -> Any:
+    is_file = body[: len(framing.FILE_MAGIC)] == framing.FILE_MAGIC
+    expanded = 0
+    for cost in framing.file_costs(body) if is_file else framing.stream_costs(body):
+        expanded += cost.expanded
+        memory.check_expanded(expanded)
+        memory.reserve(cost.working)
+    open_reader = pa.ipc.open_file if is_file else pa.ipc.open_stream
+    table = open_reader(pa.py_buffer(body), options=_READ_OPTIONS).read_all()
+    table.validate()
+    return table
+
+
+def _index_columns(metadata: dict[bytes, bytes]) -> list[Any]:
+    try:
+        return list(json.loads(metadata[b"pandas"])["index_columns"])
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return []
+
+
+def _whole_message(arrays: dict[str, Array], metadata: bytes, key: str, memory: Memory) -> Message:
+    fields = parse_object(memoryview(metadata or b"{}"), memory, "the opserve metadata")
+    described = json_codec.decode_document(fields, key, memory)
+    if twice := arrays.keys() & described.tensors.keys():
+        name = label(twice.pop())
+        raise WireError(f"{name}: expected one tensor, got a column and an entry in the metadata")
+    tensors: dict[str, Tensor] = {**arrays, **described.tensors}
+    return Message(tensors, described.fields)
+
+
+def _header(body: memoryview) -> bytes | None:
+    """The first two messages' metadata: in a closed stream of one batch, all but the data."""
+    try:
+        _, end = framing.metadata_span(body, framing.metadata_span(body, 0)[1])
+    except ValueError:
+        return None
+    is_closed = body[-len(framing.END_OF_STREAM) :] == framing.END_OF_STREAM
+    return bytes(body[:end]) if is_closed and end <= _MAX_KNOWN_HEADER else None
+
+
+def _remember(header: bytes, raw: Array, table: Any, arrays: dict[str, Array]) -> None:
+    """Only plain, back-to-back tensors that fill the body: in anything else, such as a validity
+    bitmap or a list's offsets, the data also decides what the body means."""
+    views, position = [], len(header)
+    for name, array in arrays.items():
+        is_tensor = isinstance(table.schema.field(name).type, pa.FixedShapeTensorType)
+        if not is_tensor or array.ctypes.data - raw.ctypes.data != position:
+            return
+        views.append((name, array.shape, array.dtype, position))
+        position += array.nbytes + -array.nbytes % 8
+    if position + len(framing.END_OF_STREAM) == raw.size:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        _known[header, raw.size] = _Known(table.schema.metadata[WHOLE_KEY], views)

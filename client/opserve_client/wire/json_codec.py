@@ -1,0 +1,189 @@
+"""Messages as JSON, with tensors in base64 or as lists."""
+
+import binascii
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+import pybase64
+
+from opserve_client.wire import lists
+from opserve_client.wire.json_text import parse_object
+from opserve_client.wire.message import (
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    BareList,
+    Body,
+    Memory,
+    Message,
+    Ref,
+    Shape,
+    Tensor,
+    WireError,
+    bytes_of,
+    check_shape,
+    label,
+    quote,
+)
+
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+# Base64 goes a block at a time, which stays in cache and never holds up an event loop.
+_BLOCK_BYTES = 3 << 17
+_BLOCK_CHARACTERS = 4 << 17
+
+
+def decode(body: memoryview, key: str, memory: Memory) -> Message:
+    """`key` is the member that holds the tensors: "inputs" or "outputs"."""
+    return decode_document(parse_object(body, memory), key, memory)
+
+
+def decode_document(fields: dict[str, Any], key: str, memory: Memory) -> Message:
+    given = fields.pop(key, None)
+    if given is None:
+        return Message({}, fields)
+    if not isinstance(given, dict):
+        got = "a list" if isinstance(given, list) else "a single value"
+        raise WireError(f"{key}: expected an object that maps names to tensors, got {got}")
+    tensors: dict[str, Tensor] = {}
+    items, forms = 0, set()
+    for name, value in given.items():
+        subject = label(name)
+        if isinstance(value, dict) and "ref" in value:
+            tensors[name] = _reference(subject, value)
+            continue
+        dtype, shape, data = _members(subject, value)
+        is_base64 = isinstance(value, dict) and _is_base64(data)
+        forms.add(is_base64)
+        if is_base64:
+            tensors[name] = _from_base64(subject, dtype, shape, data, memory)
+            continue
+        numbers = lists.flatten(subject, data)
+        items += lists.list_items(numbers.shape)
+        memory.check_list_items(subject, items)
+        numbers = numbers if shape is None else reshaped(subject, numbers, shape)
+        tensors[name] = (
+            numbers if dtype is None else lists.to_array(subject, numbers, dtype, memory)
+        )
+    return Message(tensors, fields, all_lists=forms == {False})
+
+
+def _is_base64(data: Any) -> bool:
+    return isinstance(data, str | memoryview) and data not in ("NaN", "Infinity", "-Infinity")
+
+
+def _reference(name: str, value: dict[str, Any]) -> Ref:
+    if len(value) > 1 or not isinstance(value["ref"], str):
+        raise WireError(f'{name}: expected {{"ref": "name"}} alone, got {quote(list(value))}')
+    return Ref(value["ref"])
+
+
+def _members(name: str, value: Any) -> tuple[str | None, Shape | None, Any]:
+    if not isinstance(value, dict):
+        return None, None, value
+    if unknown := [key for key in value if key not in ("dtype", "shape", "data")]:
+        raise WireError(
+            f"{name}: unknown field {quote(unknown[0])}; expected dtype, shape and data, or ref"
+        )
+    if "data" not in value:
+        raise WireError(f"{name}: expected the field data, got only {quote(list(value))}")
+    dtype, shape = value.get("dtype"), value.get("shape")
+    if dtype is not None:
+        spelt = dtype.strip().lower() if isinstance(dtype, str) else ""
+        if (known := _SHORT_NAMES.get(spelt, spelt)) not in DTYPES:
+            raise WireError(f"{name}: expected a dtype of {', '.join(DTYPES)}, got {quote(dtype)}")
+        dtype = known
+    if shape is not None and not isinstance(shape, list):
+        raise WireError(f"{name}: expected the shape as a list of sizes, got {quote(shape)}")
+    return dtype, None if shape is None else check_shape(name, shape), value["data"]
+
+
+def reshaped(name: str, numbers: BareList, shape: Shape) -> BareList:
+    is_flat = len(numbers.shape) <= 1
+    if numbers.shape != shape and not (is_flat and len(numbers.values) == math.prod(shape)):
+        raise WireError(
+            f"{name}: expected {math.prod(shape)} numbers for the shape {list(shape)}, "
+            f"got a list of shape {list(numbers.shape)}"
+        )
+    return BareList(numbers.values, shape)
+
+
+def _from_base64(
+    name: str, dtype: str | None, shape: Shape | None, data: str | memoryview, memory: Memory
+) -> Array:
+    if dtype is None or shape is None:
+        missing = "dtype" if dtype is None else "shape"
+        raise WireError(f"{name}: expected dtype and shape with base64 data, got no {missing}")
+    text = data if isinstance(data, memoryview) else memoryview(data.encode(errors="replace"))
+    nbytes = math.prod(shape) * DTYPES[dtype].itemsize
+    try:
+        if len(text) != _base64_length(nbytes):
+            text = memoryview(bytes(text).translate(None, b" \t\r\n"))
+        got = len(text) // 4 * 3 - bytes(text[-2:]).count(b"=")
+        if len(text) % 4:
+            raise binascii.Error
+        if got != nbytes:
+            pybase64.b64decode(text[:_BLOCK_CHARACTERS], validate=True)
+            raise WireError(f"{name}: expected {nbytes} bytes for {dtype} {list(shape)}, got {got}")
+        array = memory.empty(dtype, shape)
+        target = bytes_of(array)
+        for block, start in enumerate(range(0, nbytes, _BLOCK_BYTES)):
+            characters = text[block * _BLOCK_CHARACTERS : (block + 1) * _BLOCK_CHARACTERS]
+            decoded = pybase64.b64decode(characters, validate=True)
+            if len(decoded) != min(_BLOCK_BYTES, nbytes - start):
+                raise binascii.Error
+            target[start : start + len(decoded)] = decoded
+    except binascii.Error:
+        raise WireError(
+            f"{name}: expected data as a list or as padded, standard base64, got other text"
+        ) from None
+    return normalised(array)
+
+
+def normalised(array: Array) -> Array:
+    """NumPy misreads a bool whose byte is neither 0 nor 1."""
+    if array.dtype == np.bool_:
+        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    return array
+
+
+def _base64_length(nbytes: int) -> int:
+    return (nbytes + 2) // 3 * 4
+
+
+def small_tensor(tensor: Ref | BareList) -> dict[str, Any]:
+    """The JSON form of a tensor that has no buffer."""
+    if isinstance(tensor, Ref):
+        return {"ref": tensor.name}
+    return {"shape": tensor.shape, "data": tensor.values}
+
+
+def encode(
+    tensors: Mapping[str, Tensor], fields: Mapping[str, Any], key: str, *, as_lists: bool = False
+) -> Body:
+    """Arrays must be contiguous, and must not change until the body has been read."""
+    parts: list[bytes | memoryview] = [b'{"%s":{' % key.encode()]  # views are yet to be encoded
+    for number, (name, tensor) in enumerate(tensors.items()):
+        parts.append(b"," * bool(number) + orjson.dumps(name) + b":")
+        if not isinstance(tensor, np.ndarray):
+            parts.append(orjson.dumps(small_tensor(tensor)))
+            continue
+        spec = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape}
+        if as_lists:
+            parts.append(orjson.dumps({**spec, "data": lists.to_lists(tensor)}))
+        else:
+            parts += [orjson.dumps(spec)[:-1] + b',"data":"', bytes_of(tensor), b'"}']
+    parts.append(b"}," + orjson.dumps(fields)[1:] if fields else b"}}")
+
+    def pieces() -> Iterator[bytes]:
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                for start in range(0, len(part), _BLOCK_BYTES):
+                    yield pybase64.b64encode(part[start : start + _BLOCK_BYTES])
+
+    length = sum(len(p) if isinstance(p, bytes) else _base64_length(len(p)) for p in parts)
+    return Body(length, pieces())
