@@ -1,0 +1,5 @@
+import sys
+
+from opserve.cli.main import main
+
+sys.exit(main())

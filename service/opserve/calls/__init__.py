@@ -1,0 +1,1 @@
+"""From a decoded request to its results, whichever protocol it came by."""

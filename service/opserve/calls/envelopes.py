@@ -1,0 +1,98 @@
+"""The fields of each kind of request, apart from its tensors."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from opserve_kernels.arguments import Arguments
+from opserve_kernels.attrs import NOT_BOOLEAN
+
+MAX_NAME = 256
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def check_name(name: str) -> str:
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ValueError(f"expected a name of 1 to {MAX_NAME} printable characters")
+    return name
+
+
+def check_stored_name(name: str) -> str:
+    """A workspace tensor's name must survive a comma-separated list."""
+    if "," in check_name(name) or name != name.strip():
+        raise ValueError("expected a name with no comma, and no space at either end")
+    return name
+
+
+def _check_device(device: str) -> str:
+    kind, colon, number = device.strip().lower().partition(":")
+    if kind == "cuda" and number.isascii() and number.isdigit() and len(number) < 6:
+        return f"cuda:{int(number)}"
+    if colon or kind not in ("auto", "cpu", "cuda"):
+        raise ValueError("expected auto, cpu, cuda or cuda:N")
+    return kind
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Names = Annotated[list[Name], BeforeValidator(_split)]
+Device = Annotated[str, AfterValidator(_check_device)]
+
+
+class Waiting(Arguments):
+    timeout: Annotated[float, Field(gt=0, le=600), NOT_BOOLEAN] = Field(
+        60, description="Seconds to wait for the result."
+    )
+
+
+class Versioned(Waiting):
+    if_version: Annotated[int, Field(ge=0, lt=2**63), NOT_BOOLEAN] | None = Field(
+        None, description="Run only if the workspace is at this version."
+    )
+
+
+class Returning(Versioned):
+    encoding: Literal["base64", "list"] | None = Field(
+        None, description="How a JSON reply spells tensors. Default: as the request did."
+    )
+
+
+class Computing(Returning):
+    device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    workspace: Name | None = Field(None, description="The id of a workspace to read from.")
+
+
+class OpFields(Computing):
+    attrs: dict[str, Any] = Field(default_factory=dict, description="The op's attributes.")
+    outputs: Names | None = Field(None, description="The outputs wanted. Default: all.")
+
+
+class NodeFields(Arguments):
+    op: str = Field(description="The op's name.")
+    inputs: dict[str, Name] = Field(description="The value that each of the op's inputs reads.")
+    outputs: dict[str, Name] = Field(description="A name for each output that is used.")
+    attrs: dict[str, Any] | None = Field(None, description="The op's attributes.")
+
+
+class GraphFields(Computing):
+    nodes: list[Any] = Field(default_factory=list, description="In an order that runs.")
+    outputs: Names = Field(description="The values to send back. It may be empty.")
+    backward: Name | None = Field(None, description="The value whose sum NAME@GRAD differentiates.")
+    keep: dict[Annotated[str, AfterValidator(check_stored_name)], Name] = Field(
+        default_factory=dict, description="Workspace tensors, and the values to store as them."
+    )
+
+
+class FetchFields(Returning):
+    names: Names | None = Field(None, description="The tensors wanted. Default: all.")
+
+
+class CreateFields(Waiting):
+    device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    ttl: Annotated[float, Field(gt=0, le=10**9), NOT_BOOLEAN] = Field(
+        3600, description="The idle seconds after which it expires."
+    )

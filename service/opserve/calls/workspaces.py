@@ -1,0 +1,178 @@
+"""Workspaces as a front end sees them. It holds nothing that another front end would miss.
+
+An id is `incarnation-nonce-signature`. The signature covers the maker's API key, so to any other
+key the id was never issued (404). A well-signed id whose worker's life has ended was lost (410).
+"""
+
+import asyncio
+import hmac
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from opserve.calls.caller import Caller
+from opserve.pool.base import LOST, Pool
+from opserve.pool.handle import WorkerHandle
+from opserve.pool.ticket import Placement, Ticket
+from opserve.problems import ProblemError
+from opserve.worker import jobs
+from opserve.worker.workspaces import unknown_workspace
+from opserve_kernels.dtypes import Spec
+
+MAX_REMEMBERED = 1024
+
+
+@dataclass
+class _Remembered:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    state: jobs.WorkspaceState | None = None
+
+
+@dataclass
+class OpenWorkspace:
+    id: str
+    worker: WorkerHandle
+    pool: Pool
+    caller: Caller
+    if_version: int | None
+    state: jobs.WorkspaceState | None
+    is_fresh: bool = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(incarnation=_incarnation(self.id))
+
+    @property
+    def access(self) -> jobs.Access:
+        layout = self.state.layout if self.state else None
+        return jobs.Access(self.id, self.caller.request_id, self.if_version, layout)
+
+    @property
+    def tensors(self) -> Mapping[str, Spec]:
+        return (self.state and self.state.tensors) or {}
+
+    def update(self, answer: jobs.Answer) -> None:
+        state = answer.workspace
+        if state is not None and state.tensors is None and self.state is not None:
+            state = state._replace(tensors=self.state.tensors)
+        self.state, self.is_fresh = state, True
+
+    async def ask(self, job: jobs.Job) -> None:
+        ticket = Ticket(job, self.placement, self.caller.arena, self.caller.owner)
+        self.update((await self.caller.submit(self.pool, ticket)).answer)
+
+    async def refresh(self) -> None:
+        await self.ask(jobs.Describe(self.access))
+
+    def description(self) -> dict[str, Any]:
+        ttl, version = (self.state.ttl, self.state.version) if self.state else (0, 0)
+        return {
+            "id": self.id,
+            "device": self.worker.device,
+            "ttl": int(ttl) if ttl == int(ttl) else ttl,
+            "version": version,
+            "bytes": sum(spec.nbytes for spec in self.tensors.values()),
+            "tensors": {name: spec._asdict() for name, spec in self.tensors.items()},
+        }
+
+
+def _incarnation(workspace_id: str) -> str:
+    return workspace_id.partition("-")[0]
+
+
+class Workspaces:
+    def __init__(self, pool: Pool, limit: int) -> None:
+        self._pool = pool
+        self._limit = limit
+        self._remembered: OrderedDict[str, _Remembered] = OrderedDict()
+
+    def _signed(self, stem: str, owner: str) -> str:
+        signature = hmac.digest(self._pool.secret, f"{stem} {owner}".encode(), "sha256")
+        return f"{stem}-{signature[:16].hex()}"
+
+    @asynccontextmanager
+    async def open(
+        self, workspace_id: str, caller: Caller, if_version: int | None = None
+    ) -> AsyncIterator[OpenWorkspace]:
+        """Requests to one workspace take turns."""
+        stem = workspace_id.rpartition("-")[0]
+        if not workspace_id.isascii() or not hmac.compare_digest(
+            workspace_id, self._signed(stem, caller.owner)
+        ):
+            raise unknown_workspace()
+        worker = await self._pool.find(_incarnation(workspace_id))
+        if worker is None:
+            raise ProblemError("workspace_lost", LOST)
+        known = self._remembered.pop(workspace_id, None) or _Remembered()
+        self._remembered[workspace_id] = known
+        if len(self._remembered) > MAX_REMEMBERED:
+            self._remembered.popitem(last=False)
+        async with known.lock:
+            space = OpenWorkspace(workspace_id, worker, self._pool, caller, if_version, known.state)
+            try:
+                yield space
+            finally:
+                known.state = space.state
+
+    async def create(self, device: str, ttl: float, caller: Caller) -> OpenWorkspace:
+        self._pool.check_device(device)
+        while True:
+            worker = await self._choose_worker(device)
+            worker.usage = worker.usage._replace(workspaces=worker.usage.workspaces + 1)
+            workspace_id = self._signed(
+                f"{worker.incarnation}-{secrets.token_hex(8)}", caller.owner
+            )
+            space = OpenWorkspace(workspace_id, worker, self._pool, caller, None, None)
+            try:
+                await space.ask(jobs.Create(workspace_id, ttl))
+                await self._count(space)
+            except ProblemError as problem:
+                if problem.code != "workspace_lost":
+                    raise
+            else:
+                return space
+
+    async def _choose_worker(self, device: str) -> WorkerHandle:
+        while not (ready := self._pool.candidates(device)):
+            if problem := self._pool.unavailable(device):
+                raise problem
+            await asyncio.sleep(0.02)
+        return min(ready, key=lambda w: (w.usage.workspaces, w.usage.workspace_bytes, w.load))
+
+    async def _count(self, space: OpenWorkspace) -> None:
+        """It is made before it is counted, so that no search finds a counted one missing."""
+        pool, caller, is_counted = self._pool, space.caller, False
+        try:
+            while counted := await pool.claim_workspace(caller.owner, space.id, self._limit):
+                if not (missing := await self._find_missing(counted, caller)):
+                    raise ProblemError(
+                        "out_of_memory",
+                        f"workspaces: expected at most {self._limit} for each API key "
+                        "(--max-workspaces), and this would be one more; delete one first",
+                    )
+                await pool.release_workspaces(caller.owner, missing)
+            is_counted = True
+        finally:
+            if not is_counted:
+                pool.post(Ticket(jobs.Delete(space.access), space.placement, caller.arena, ""))
+
+    async def _find_missing(self, counted: list[str], caller: Caller) -> list[str]:
+        missing: list[str] = []
+        for incarnation in set(map(_incarnation, counted)):
+            own = [workspace for workspace in counted if _incarnation(workspace) == incarnation]
+            if await self._pool.find(incarnation) is None:
+                missing += own
+                continue
+            placement = Placement(incarnation=incarnation)
+            ticket = Ticket(jobs.FindMissing(own), placement, caller.arena, caller.owner)
+            missing += (await self._pool.submit(ticket)).answer.missing
+        return missing
+
+    async def delete(self, workspace_id: str, caller: Caller, if_version: int | None) -> None:
+        async with self.open(workspace_id, caller, if_version) as space:
+            await space.ask(jobs.Delete(space.access))
+        self._remembered.pop(workspace_id, None)
+        await self._pool.release_workspaces(caller.owner, [workspace_id])

@@ -1,0 +1,74 @@
+"""Assemble the FastAPI application."""
+
+import functools
+import os
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.routing import Match
+
+from opserve.http import compute_routes, info_routes, v2_routes, workspace_routes
+from opserve.http.endpoint import Service
+from opserve.http.gateway import Gateway
+from opserve.http.guards import DOCS_ASSETS
+from opserve.http.metrics import Metrics
+from opserve.http.openapi import openapi_document
+from opserve.problems import ProblemError
+from opserve.version import VERSION
+from opserve_kernels.errors import quote
+
+DESCRIPTION = (
+    "PaddlePaddle's tensor ops and their gradients over HTTP. Send tensors as JSON lists, base64 "
+    "or Arrow. Attributes and the other optional fields may also be query parameters."
+)
+
+
+async def _no_such_route(request: Request, error: Exception) -> NoReturn:
+    path = quote(request.scope["path"])
+    allowed = [
+        method
+        for method in ("GET", "POST", "DELETE")
+        if getattr(error, "status_code", None) == 405
+        and any(
+            route.matches({**request.scope, "method": method})[0] == Match.FULL
+            for route in request.app.routes
+        )
+    ]
+    if not allowed:
+        raise ProblemError("not_found", f"expected a route that /docs lists, got {path}")
+    detail = f"{path}: expected {' or '.join(allowed)}, got {request.method}"
+    raise ProblemError("method_not_allowed", detail, headers={"Allow": ", ".join(allowed)})
+
+
+def create_app(service: Service) -> FastAPI:
+    metrics = Metrics(service.pool, service.memory)
+    is_traced = any(name.startswith("OTEL_") for name in os.environ)
+    app: FastAPI = FastAPIOffline(
+        title="opserve",
+        version=VERSION,
+        description=DESCRIPTION,
+        redoc_url=None,
+        static_url=DOCS_ASSETS,
+        swagger_ui_parameters={"defaultModelsExpandDepth": 0, "validatorUrl": None},
+        exception_handlers={HTTPException: _no_such_route},
+        telemetry={
+            "auto_configure": is_traced,
+            "tracing": is_traced,
+            "metrics": False,
+            "logs": False,
+        },
+    )
+    # Routes are tried in order, so the busiest come first.
+    app.router.routes[:0] = [
+        *compute_routes.routes(service),
+        *v2_routes.infer_routes(service),
+        *workspace_routes.routes(service),
+    ]
+    app.include_router(info_routes.router(service, metrics))
+    app.include_router(v2_routes.router(service))
+    app.add_middleware(Gateway, settings=service.settings, metrics=metrics)
+    document = functools.partial(openapi_document, app, needs_key=bool(service.settings.api_keys))
+    app.openapi = functools.cache(document)  # type: ignore[method-assign]
+    return app

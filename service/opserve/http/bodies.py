@@ -1,0 +1,95 @@
+"""Read a request's body into shared memory, within the limits."""
+
+import zlib
+from collections import deque
+from collections.abc import Iterator
+
+from opserve.http.exchange import Exchange
+from opserve.memory import ALIGNMENT, Arena
+from opserve.offload import run_work
+from opserve.problems import ProblemError, too_large
+from opserve_kernels.errors import quote
+
+_PIECE = 1 << 20
+_ANY_HEADER = 32 + zlib.MAX_WBITS  # gzip's or zlib's
+
+
+async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> memoryview:
+    """The byte at `aligned_at` gets an aligned address."""
+    coding = exchange.header(b"content-encoding").lower()
+    if coding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        detail = f"Content-Encoding: expected gzip, deflate or none, got {quote(coding)}"
+        raise ProblemError("unsupported_media_type", detail)
+    if b"transfer-encoding" in exchange.headers:
+        pieces = await _read_chunks(exchange, arena)
+        is_long = sum(map(len, pieces)) > _PIECE
+        body = await run_work(arena, lambda: _join(pieces, arena, aligned_at), is_long=is_long)
+    else:
+        length = int(exchange.headers.get(b"content-length", 0))
+        _check_length(length, arena)
+        body = _allocate(length, arena, aligned_at)
+        await exchange.connection.read_into(body)
+    exchange.bytes_in = len(body)
+    if coding not in ("", "identity"):
+        packed = body
+        body = await run_work(
+            arena, lambda: _join(deque(_inflate(packed, arena)), arena, aligned_at), is_long=True
+        )
+    exchange.end_stage("receive")
+    return body
+
+
+def _check_length(length: int, arena: Arena) -> None:
+    if length > arena.max_body_bytes:
+        raise too_large("body", arena.max_body_bytes, "bytes", "max-body-bytes", length)
+
+
+def _allocate(length: int, arena: Arena, aligned_at: int) -> memoryview:
+    lead = -aligned_at % ALIGNMENT
+    return arena.allocate(lead + length)[lead:].data
+
+
+async def _read_chunks(exchange: Exchange, arena: Arena) -> deque[bytes]:
+    pieces: deque[bytes] = deque()
+    length, more = 0, True
+    while more:
+        message = await exchange.receive()
+        piece, more = message.get("body", b""), message.get("more_body", False)
+        length += len(piece)
+        _check_length(length, arena)
+        arena.reserve(len(piece))
+        pieces.append(piece)
+    return pieces
+
+
+def _join(pieces: deque[bytes], arena: Arena, aligned_at: int) -> memoryview:
+    """Each piece is freed as it is copied, so its reservation passes to the whole."""
+    length = sum(map(len, pieces))
+    arena.reserve(-length)
+    body = _allocate(length, arena, aligned_at)
+    filled = 0
+    while pieces:
+        piece = pieces.popleft()
+        body[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return body
+
+
+def _inflate(packed: memoryview, arena: Arena) -> Iterator[bytes]:
+    inflater, length = zlib.decompressobj(_ANY_HEADER), 0
+    try:
+        for start in range(0, len(packed), _PIECE // 16):
+            pending: bytes | memoryview = packed[start : start + _PIECE // 16]
+            while piece := inflater.decompress(pending, _PIECE):
+                length += len(piece)
+                arena.check_expanded(length)
+                arena.reserve(len(piece))
+                yield piece
+                pending = inflater.unconsumed_tail
+            if inflater.unused_data:
+                raise zlib.error("more bytes follow its end")
+        if not inflater.eof:
+            raise zlib.error("it is cut short")
+    except zlib.error as error:
+        detail = f"body: expected gzip or deflate data, as Content-Encoding says, but {error}"
+        raise ProblemError("malformed_body", detail) from None

@@ -1,0 +1,74 @@
+"""Routes that move tensors. They bypass FastAPI's body handling, which would copy each byte."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from opserve.calls.call import Call
+from opserve.calls.caller import Caller
+from opserve.calls.dispatch import Dispatcher, Result
+from opserve.calls.prepare import CheckReply
+from opserve.calls.workspaces import Workspaces
+from opserve.http.exchange import Exchange, Reply
+from opserve.memory import Arena, SharedMemory
+from opserve.pool.base import Pool
+from opserve.problems import ProblemError
+from opserve.settings import Settings
+
+
+class Service:
+    """The parts that every route shares."""
+
+    def __init__(self, settings: Settings, memory: SharedMemory, pool: Pool) -> None:
+        self.settings = settings
+        self.memory = memory
+        self.pool = pool
+        self.workspaces = Workspaces(pool, settings.max_workspaces)
+        self.dispatcher = Dispatcher(pool, self.workspaces, settings)
+        self.accepted = 0  # calls in progress
+        self.is_draining = False
+
+    def check_ready(self) -> None:
+        if self.is_draining:
+            raise ProblemError("unavailable", "the service is shutting down")
+        if not self.pool.is_ready:
+            raise ProblemError("unavailable", "no worker can take work just now")
+
+    async def compute(
+        self, call: Call, exchange: Exchange, caller: Caller, check_reply: CheckReply
+    ) -> Result:
+        exchange.end_stage("decode")
+        result = await self.dispatcher.run(call, caller, check_reply)
+        exchange.record_work(result.outcome)
+        return result
+
+
+Handler = Callable[[Service, Exchange, Caller], Awaitable[Reply]]
+
+
+@dataclass
+class _Endpoint:
+    service: Service
+    path: str
+    handler: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, exchange = self.service, Exchange.of(scope)
+        exchange.route = self.path
+        if service.is_draining:
+            service.check_ready()
+        arena = Arena(service.memory)
+        service.accepted += 1
+        try:
+            caller = Caller(exchange.owner, exchange.request_id, arena)
+            await exchange.send_reply(send, await self.handler(service, exchange, caller))
+            exchange.end_stage("reply")
+        finally:
+            service.accepted -= 1
+            arena.release()
+
+
+def route(service: Service, method: str, path: str, handler: Handler) -> Route:
+    return Route(path, _Endpoint(service, path, handler), methods=[method], name=handler.__name__)

@@ -1,0 +1,148 @@
+"""Choose a request's and a reply's format, and convert to and from them."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from opserve.http.exchange import Exchange, Reply
+from opserve.memory import Arena
+from opserve.offload import run_work
+from opserve.problems import ProblemError
+from opserve_client.wire import arrow_decode, arrow_encode, json_codec, lists
+from opserve_client.wire.message import (
+    ARROW_FILE,
+    ARROW_STREAM,
+    JSON,
+    Array,
+    Layout,
+    Memory,
+    Message,
+)
+from opserve_kernels.dtypes import Spec
+from opserve_kernels.errors import quote
+
+FORMATS = (JSON, ARROW_STREAM, ARROW_FILE)
+LONG_BODY = 1 << 16
+LONG_LIST = 8192
+_BYTES_PER_ITEM = 96  # a Python float, its slots in two arrays, and its text
+
+
+@functools.lru_cache(maxsize=64)
+def request_format(content_type: str) -> str:
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type in ("", "application/x-www-form-urlencoded") or media_type.endswith("+json"):
+        return JSON
+    if media_type not in FORMATS:
+        detail = f"Content-Type: expected {' or '.join(FORMATS)}, got {quote(content_type)}"
+        raise ProblemError("unsupported_media_type", detail)
+    return media_type
+
+
+def preferences(header: str) -> dict[str, float]:
+    """The quality of each choice in an Accept or Accept-Encoding header."""
+    qualities = {}
+    for choice in header.lower().replace(" ", "").split(","):
+        name, *parameters = choice.split(";")
+        try:
+            qualities[name] = next((float(p[2:]) for p in parameters if p[:2] == "q="), 1)
+        except ValueError:
+            qualities[name] = 1
+    return qualities
+
+
+@functools.lru_cache(maxsize=64)
+def reply_format(accept: str, default: str) -> str:
+    qualities = preferences(accept or "*/*")
+    wildcard = qualities.get("application/*", qualities.get("*/*", 0))
+    best = max(FORMATS, key=lambda f: (qualities.get(f, wildcard), f in qualities, f == default))
+    if not qualities.get(best, wildcard) > 0:
+        detail = f"Accept: expected it to allow {' or '.join(FORMATS)}, got {quote(accept)}"
+        raise ProblemError("unsupported_media_type", detail, status=406)
+    return best
+
+
+class _TooLongError(Exception):
+    pass
+
+
+class _BriefMemory(Memory):
+    """Gives up if a small Arrow body turns out to expand, so that a thread can take over."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.max_body_bytes, self.max_list_items = arena.max_body_bytes, arena.max_list_items
+        self._arena = arena
+        self._left = 16 * LONG_BODY
+
+    def reserve(self, nbytes: int) -> None:
+        self._left -= nbytes
+        if self._left < 0:
+            raise _TooLongError
+
+    def allocate(self, nbytes: int) -> Array:
+        self.reserve(nbytes)
+        return self._arena.allocate(nbytes)
+
+
+async def decode(
+    body: memoryview, media_type: str, arena: Arena, columns: Collection[str] | None = None
+) -> Message:
+    if media_type == JSON:
+        is_long = len(body) > LONG_BODY
+        return await run_work(
+            arena, lambda: json_codec.decode(body, "inputs", arena), is_long=is_long
+        )
+    if len(body) <= LONG_BODY or (columns is None and arrow_decode.is_known(body)):
+        try:
+            return arrow_decode.decode(body, "inputs", _BriefMemory(arena), columns)
+        except _TooLongError:
+            pass
+    return await run_work(
+        arena, lambda: arrow_decode.decode(body, "inputs", arena, columns), is_long=True
+    )
+
+
+def reserve_for_lists(specs: Collection[Spec], arena: Arena) -> None:
+    arena.check_list_items("outputs", sum(lists.list_items(spec.shape) for spec in specs))
+    nested = (math.prod(s.shape[: depth + 1]) for s in specs for depth in range(len(s.shape)))
+    arena.reserve(sum(nested) * _BYTES_PER_ITEM)
+
+
+class Replier(NamedTuple):
+    media_type: str
+    layout: Layout
+    as_lists: bool
+    arena: Arena
+
+    def check(self, specs: Mapping[str, Spec]) -> None:
+        """Refuse outputs that cannot be sent, while the request has still changed nothing."""
+        if self.media_type != JSON:
+            arrow_encode.check_fits({name: spec.shape for name, spec in specs.items()}, self.layout)
+        elif self.as_lists:
+            reserve_for_lists(list(specs.values()), self.arena)
+
+    async def encode(
+        self, outputs: Mapping[str, Array], fields: Mapping[str, Any], exchange: Exchange
+    ) -> Reply:
+        if self.media_type == JSON:
+            is_long = self.as_lists and has_long_lists(outputs)
+            work = functools.partial(
+                json_codec.encode, outputs, fields, "outputs", as_lists=self.as_lists
+            )
+        else:
+            is_long = len(outputs) > arrow_encode.MAX_KNOWN_COLUMNS
+            as_file = self.media_type == ARROW_FILE
+            work = functools.partial(
+                arrow_encode.encode, outputs, fields, "outputs", self.layout, as_file=as_file
+            )
+        body = await run_work(self.arena, work, is_long=is_long)
+        return Reply(body, self.media_type, headers=server_timing(exchange))
+
+
+def has_long_lists(outputs: Mapping[str, Array]) -> bool:
+    return sum(lists.list_items(array.shape) for array in outputs.values()) > LONG_LIST
+
+
+def server_timing(exchange: Exchange) -> dict[str, str]:
+    queue, compute = (1000 * exchange.stages[stage] for stage in ("queue", "compute"))
+    return {"server-timing": f"queue;dur={queue:.3f}, compute;dur={compute:.3f}"}

@@ -1,0 +1,135 @@
+"""The middleware round every route: request ids, guards, errors, metrics and the log."""
+
+import asyncio
+import logging
+import time
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from opserve import logs
+from opserve.http.exchange import Exchange, Reply
+from opserve.http.guards import Guards, allowed_origins
+from opserve.http.metrics import Metrics
+from opserve.problems import MEDIA_TYPE, ProblemError
+from opserve.settings import Settings
+from opserve_client.wire.message import WireError
+from opserve_kernels.errors import OpError
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # as nginx logs it
+_PROBES = {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
+
+
+class Gateway:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app = app
+        self._guards = Guards(settings)
+        self._metrics = metrics
+        self._past_origin: ASGIApp = self._route
+        if origins := allowed_origins(settings):
+            self._past_origin = CORSMiddleware(
+                self._route,
+                allow_origins=origins,
+                allow_methods=["GET", "POST", "DELETE"],
+                allow_headers=["*"],
+                expose_headers=["X-Request-ID", "Server-Timing", "Retry-After"],
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        exchange = Exchange(scope, receive)
+        connection = exchange.connection
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                added = [(b"x-request-id", exchange.request_id.encode())]
+                if connection.awaits_continue:  # its next request would be taken for the body
+                    added.append((b"connection", b"close"))
+                message["headers"] = [*message["headers"], *added]
+            else:
+                length = len(message.get("body", b""))
+                exchange.bytes_out += length
+                connection.bytes_sent += length
+            await send(message)
+
+        try:
+            self._guards.check_origin(exchange)
+            await self._past_origin(scope, receive, send_and_note)
+        except ProblemError as problem:
+            await _send_problem(exchange, send_and_note, problem)
+        except asyncio.CancelledError:
+            stalled = connection.is_stalled
+            exchange.status, exchange.code = (408, "slow_client") if stalled else (CLIENT_LEFT, "")
+        finally:
+            del scope["state"]["exchange"]
+            self._record(exchange)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Inside CORS, so that a browser may read errors too."""
+        exchange = Exchange.of(scope)
+        try:
+            exchange.owner = self._guards.identify(exchange)
+            await self._app(scope, receive, send)
+            return
+        except Exception as error:
+            problem = _as_problem(error, exchange)
+        await _send_problem(exchange, send, problem)
+
+    def _record(self, exchange: Exchange) -> None:
+        route = exchange.route or getattr(exchange.scope.get("route"), "path", "other")
+        seconds = time.perf_counter() - exchange.started
+        self._metrics.record(exchange, route, seconds)
+        if route in _PROBES and exchange.status == 200:
+            return
+        logs.log(
+            logging.WARNING if exchange.status >= 500 else logging.INFO,
+            "request",
+            request_id=exchange.request_id,
+            method=exchange.scope["method"],
+            route=route,
+            op=exchange.op or None,
+            status=exchange.status,
+            code=exchange.code or None,
+            ms=round(seconds * 1000, 3),
+            bytes_in=exchange.bytes_in,
+            bytes_out=exchange.bytes_out,
+        )
+
+
+def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:
+    """A new exception, which keeps no traceback and so no tensors alive."""
+    if isinstance(error, ProblemError):
+        problem = ProblemError(
+            error.code, error.detail, error.members, status=error.status, headers=error.headers
+        )
+    elif isinstance(error, WireError):
+        problem = ProblemError(error.code, str(error))
+    elif isinstance(error, OpError):
+        problem = ProblemError("invalid_request", str(error))
+    elif isinstance(error, MemoryError):
+        problem = ProblemError("out_of_memory", "the service has too little memory for this call")
+    else:
+        logger.error("a request failed", exc_info=error, extra={"request_id": exchange.request_id})
+        problem = ProblemError("internal", "the log has the cause, under this request's id")
+    if exchange.op and not problem.detail.startswith(f"{exchange.op}: "):
+        problem.detail = f"{exchange.op}: {problem.detail}"
+    return problem
+
+
+async def _send_problem(exchange: Exchange, send: Send, problem: ProblemError) -> None:
+    exchange.code = problem.code
+    if exchange.status:  # too late to say so
+        exchange.connection.transport.abort()
+        return
+    document, path = problem.document(), exchange.scope["path"]
+    if path == "/v2" or path.startswith("/v2/"):
+        status = 400 if problem.status == 422 else problem.status
+        reply = Reply.of_json({"error": document["detail"]}, status)
+    else:
+        reply = Reply.of_json(document, problem.status)._replace(media_type=MEDIA_TYPE)
+    await exchange.send_reply(send, reply._replace(headers=problem.headers))

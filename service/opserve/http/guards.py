@@ -1,0 +1,65 @@
+"""Who may call: API keys, and the rule that keeps stray web pages out."""
+
+import hashlib
+import hmac
+from urllib.parse import urlsplit
+
+from opserve.http.exchange import Exchange
+from opserve.problems import ProblemError
+from opserve.settings import Settings, is_loopback
+from opserve_kernels.errors import quote
+
+DOCS_ASSETS = "/docs-assets"
+_OPEN_PATHS = {"/", "/docs", "/openapi.json", "/healthz", "/readyz", "/ops"}
+_OPEN_FOLDERS = ("/ops/", "/v2/health/", f"{DOCS_ASSETS}/")
+
+
+def allowed_origins(settings: Settings) -> list[str]:
+    return [origin.lower().rstrip("/") for origin in settings.allow_origins]
+
+
+class Guards:
+    def __init__(self, settings: Settings) -> None:
+        # Digests have one length, so comparing them shows nothing of a key's.
+        keys = (key.get_secret_value().encode() for key in settings.api_keys)
+        self._digests = [hashlib.sha256(key).digest() for key in keys]
+        self._origins = set(allowed_origins(settings))
+        self._is_loopback = is_loopback(settings.host)
+
+    def check_origin(self, exchange: Exchange) -> None:
+        if b"origin" not in exchange.headers:
+            return
+        origin = exchange.header(b"origin").lower()
+        if not (self._origins & {"*", origin} or self._is_own_site(origin, exchange)):
+            raise ProblemError(
+                "forbidden_origin",
+                f"Origin: expected this site or one in --allow-origins, got {quote(origin)}",
+            )
+
+    def _is_own_site(self, origin: str, exchange: Exchange) -> bool:
+        try:
+            site = urlsplit(origin)
+        except ValueError:
+            return False
+        if self._is_loopback:  # Host proves nothing here: any name can be pointed at 127.0.0.1
+            return is_loopback(site.hostname or "")
+        return bool(site.netloc) and site.netloc == exchange.header(b"host").lower()
+
+    def identify(self, exchange: Exchange) -> str:
+        """A stand-in for the caller's key, or "" where none is needed."""
+        if not self._digests:
+            return ""
+        method, path = exchange.scope["method"], exchange.scope["path"]
+        if method in ("GET", "HEAD") and (path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS)):
+            return ""
+        scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+        digest = hashlib.sha256(key.strip()).digest()
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        if scheme.lower() != b"bearer" or not any(matches):
+            got = "a key that is not known" if scheme.lower() == b"bearer" else "none"
+            raise ProblemError(
+                "unauthorized",
+                f"Authorization: expected Bearer and an API key, got {got}",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        return digest.hex()

@@ -1,0 +1,194 @@
+"""The OpenAPI operations of the tensor routes, made from the same records that validate them."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+
+from opserve.calls import envelopes
+from opserve.catalog import describe
+from opserve.problems import MEDIA_TYPE, STATUSES
+from opserve_client.wire.message import ARROW_FILE, ARROW_STREAM, DTYPES, JSON, MAX_RANK
+from opserve_kernels.ops import OPS
+from opserve_kernels.record import Op
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_WHOLE: Schema = {"type": "integer", "minimum": 0}
+_GRAPH_EXAMPLE = {
+    "inputs": {"x": [[1, 2]], "w": [[0.5], [-1]]},
+    "nodes": [
+        {"op": "mul", "inputs": {"x": "x", "y": "w"}, "outputs": {"out": "h"}},
+        {"op": "gelu", "inputs": {"x": "h"}, "outputs": {"out": "a"}},
+    ],
+    "backward": "a",
+    "outputs": ["a", "w@GRAD"],
+}
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _record(properties: Schema, *required: str, closed: bool = True) -> Schema:
+    schema: Schema = {"type": "object", "properties": properties}
+    if closed:
+        schema["additionalProperties"] = False
+    return schema | ({"required": list(required)} if required else {})
+
+
+def _map_of(schema: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": schema}
+
+
+def _fields(model: type[BaseModel]) -> Schema:
+    properties: Schema = model.model_json_schema()["properties"]
+    return properties
+
+
+def _components() -> dict[str, Schema]:
+    number = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+    spec = {
+        "dtype": {"enum": list(DTYPES)},
+        "shape": {"type": "array", "items": _WHOLE, "maxItems": MAX_RANK},
+    }
+    base64 = {"type": "string", "contentEncoding": "base64", "title": "Little-endian, row-major"}
+    values = {"anyOf": [{"type": "array", "title": "A nested list", "items": {}}, number]}
+    data = {"data": {"anyOf": [base64, values, {"type": "boolean"}]}}
+    reference = _record({"ref": _TEXT}, "ref") | {"title": "A tensor in the workspace"}
+    problem = {
+        "status": {"type": "integer"},
+        "title": _TEXT,
+        "code": {"enum": list(STATUSES)},
+        "detail": _TEXT,
+    }
+    workspace = {
+        "id": _TEXT,
+        "device": _TEXT,
+        "ttl": {"type": "number"},
+        "version": _WHOLE,
+        "bytes": _WHOLE,
+        "tensors": _map_of(_record(spec, *spec)),
+    }
+    return {
+        "InputTensor": {"anyOf": [values, _record(spec | data, "data"), reference]},
+        "OutputTensor": _record(spec | data, *spec, "data"),
+        "Problem": _record(problem, *problem, closed=False),
+        "Workspace": _record(workspace, *workspace),
+    }
+
+
+def _content(schema: Schema, example: object = None, *, arrow: bool = False) -> Schema:
+    content: Schema = {JSON: {"schema": schema} | ({"example": example} if example else {})}
+    if arrow:
+        binary = {"schema": {"type": "string", "format": "binary"}}
+        content |= {ARROW_STREAM: binary, ARROW_FILE: binary}
+    return content
+
+
+def _operation(
+    name: str, tag: str, summary: str, body: Schema | None, reply: Schema | None, status: int = 200
+) -> Schema:
+    success = {"description": "Done."} | ({"content": reply} if reply else {})
+    operation = {"operationId": name, "tags": [tag], "summary": summary}
+    request = {"requestBody": {"required": True, "content": body}} if body else {}
+    return {**operation, **request, "responses": {str(status): success}}
+
+
+def _result(outputs: Schema, attrs: Schema) -> Schema:
+    fields = {"outputs": outputs, "attrs": attrs, "device": _TEXT, "backend": _TEXT}
+    return _content(_record(fields | {"version": _WHOLE}, *fields), arrow=True)
+
+
+def _op_operation(op: Op) -> Schema:
+    info = describe(op)
+    inputs = {
+        i.name: _ref("InputTensor") | {"description": ", ".join(i.dtypes)} for i in info.inputs
+    }
+    attrs = {attr.name: attr.json_schema for attr in info.attrs}
+    needed = [attr.name for attr in info.attrs if attr.required]
+    request = _fields(envelopes.OpFields) | {
+        "inputs": _record(inputs, *(i.name for i in info.inputs if not i.optional)),
+        "attrs": _record(attrs, *needed),
+        "outputs": {"type": "array", "items": {"enum": info.outputs}},
+    }
+    schema = _record(request, "inputs", *["attrs"] * bool(needed))
+    outputs = _record(dict.fromkeys(info.outputs, _ref("OutputTensor")), closed=False)
+    body, reply = _content(schema, info.example, arrow=True), _result(outputs, _record(attrs))
+    return _operation(op.name, "ops", info.summary, body, reply) | {"description": info.formula}
+
+
+def _graph_operation() -> Schema:
+    node = _record(
+        _fields(envelopes.NodeFields) | {"op": {"enum": list(OPS)}}, "op", "inputs", "outputs"
+    )
+    request = _fields(envelopes.GraphFields) | {
+        "inputs": _map_of(_ref("InputTensor")),
+        "nodes": {"type": "array", "items": node},
+    }
+    body = _content(_record(request, "outputs"), _GRAPH_EXAMPLE, arrow=True)
+    reply = _result(_map_of(_ref("OutputTensor")), {"type": "array", "items": {"type": "object"}})
+    return _operation("graph", "graphs", "Run many ops, and their gradients, at once.", body, reply)
+
+
+def _workspace_paths() -> dict[str, Schema]:
+    def operation(name: str, summary: str, *content: Schema | None, status: int = 200) -> Schema:
+        body, reply = content
+        return _operation(name, "workspaces", summary, body, reply, status)
+
+    def in_path(*names: str) -> list[Schema]:
+        return [{"name": name, "in": "path", "required": True, "schema": _TEXT} for name in names]
+
+    described = _content(_ref("Workspace"))
+    new = _content(_record(_fields(envelopes.CreateFields)), {"ttl": 600})
+    upload = _record({"inputs": _map_of(_ref("InputTensor"))} | _fields(envelopes.Versioned))
+    stored = _content(upload, {"inputs": {"w": [[0.5], [-1]]}}, arrow=True)
+    fetched = _record({"outputs": _map_of(_ref("OutputTensor")), "version": _WHOLE}, "outputs")
+    choices = {"names": _TEXT, "encoding": {"enum": ["base64", "list"]}}
+    fetch = operation("fetch_tensors", "Read tensors.", None, _content(fetched, arrow=True))
+    fetch["parameters"] = [{"name": n, "in": "query", "schema": s} for n, s in choices.items()]
+    return {
+        "/workspaces": {
+            "post": operation("create_workspace", "Make a workspace.", new, described, status=201)
+        },
+        "/workspaces/{id}": {
+            "parameters": in_path("id"),
+            "get": operation("describe_workspace", "Describe a workspace.", None, described),
+            "delete": operation("delete_workspace", "Delete a workspace.", None, None, status=204),
+        },
+        "/workspaces/{id}/tensors": {
+            "parameters": in_path("id"),
+            "post": operation("store_tensors", "Add or replace tensors.", stored, described),
+            "get": fetch,
+        },
+        "/workspaces/{id}/tensors/{name}": {
+            "parameters": in_path("id", "name"),
+            "delete": operation("delete_tensor", "Delete a tensor.", None, None, status=204),
+        },
+    }
+
+
+def openapi_document(app: FastAPI, *, needs_key: bool) -> Schema:
+    document = get_openapi(
+        title=app.title, version=app.version, description=app.description, routes=app.routes
+    )
+    document["paths"] = {
+        **{f"/ops/{op.name}": {"post": _op_operation(op)} for op in OPS.values()},
+        "/graph": {"post": _graph_operation()},
+        **_workspace_paths(),
+        **document["paths"],
+    }
+    failure = {"description": "A problem.", "content": {MEDIA_TYPE: {"schema": _ref("Problem")}}}
+    for path in document["paths"].values():
+        for method in path.keys() - {"parameters"}:
+            path[method]["responses"].pop("422", None)  # FastAPI's own form, which is never sent
+            path[method]["responses"]["default"] = failure
+    schemas = document["components"]["schemas"]
+    schemas.update(_components())
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    return document

@@ -1,0 +1,60 @@
+"""Fields, attributes and input bindings given in the query string."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opserve.http.exchange import Exchange
+from opserve.problems import invalid
+from opserve_client.wire.message import Ref, Tensor, label
+from opserve_kernels.errors import quote
+from opserve_kernels.record import Op
+
+_BINDING, _REF = "inputs.", "ref:"
+
+
+def given_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Many JSON writers spell an absent field as null."""
+    return [(name, value) for name, value in fields.items() if value is not None]
+
+
+class Query(NamedTuple):
+    pairs: list[tuple[str, str]]
+    bindings: dict[str, str]  # an input, to a column's name or to "ref:" and a workspace tensor's
+
+    @classmethod
+    def of(cls, exchange: Exchange) -> "Query":
+        query = cls([], {})
+        for name, value in exchange.query():
+            if not name.startswith(_BINDING):
+                query.pairs.append((name, value))
+            elif (first := query.bindings.setdefault(name.removeprefix(_BINDING), value)) != value:
+                both = f"{quote(first)} and {quote(value)}"
+                raise invalid(f"{label(name)}: expected one value, got {both}")
+        return query
+
+    def unbound_inputs(self, op: Op) -> list[str]:
+        """Beside bindings, an input that the op cannot do without still finds its own column."""
+        if not self.bindings:
+            return []
+        bound = {op.input_name(spelling) for spelling in self.bindings}
+        return [name for name, spec in op.inputs.items() if name not in bound and not spec.optional]
+
+    def columns(self, unbound: Sequence[str] = ()) -> set[str] | None:
+        """The columns to read, or None for all."""
+        return {*self.bindings.values(), *unbound} if self.bindings else None
+
+    def bind(self, sent: Mapping[str, Tensor], unbound: Sequence[str] = ()) -> Mapping[str, Tensor]:
+        if not self.bindings:
+            return sent
+        bound = {name: sent[name] for name in unbound if name in sent}
+        for name, source in self.bindings.items():
+            if source.startswith(_REF):
+                bound[name] = Ref(source.removeprefix(_REF))
+            elif source in sent:
+                bound[name] = sent[source]
+            else:
+                raise invalid(
+                    f"{label(name)}: expected the name of a column that was sent, or ref:NAME, "
+                    f"got {quote(source)}"
+                )
+        return bound

@@ -1,0 +1,181 @@
+"""The bodies of the Open Inference Protocol (KServe V2), with Triton's binary tensor extension."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+from pydantic import BaseModel, StrictBool, StrictInt, StrictStr, ValidationError
+
+from opserve.memory import Arena
+from opserve.problems import invalid
+from opserve_client.wire import lists
+from opserve_client.wire.json_codec import normalised, reshaped
+from opserve_client.wire.json_text import parse_object
+from opserve_client.wire.message import (
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    Body,
+    Shape,
+    bytes_of,
+    check_shape,
+    label,
+)
+from opserve_kernels.dtypes import Spec
+from opserve_kernels.errors import quote
+
+DATATYPES = {
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+    "float64": "FP64",
+    "uint8": "UINT8",
+    "bool": "BOOL",
+    "int32": "INT32",
+    "int64": "INT64",
+}
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_NOT_ATTRIBUTES = ("priority", "binary_data_output", "timeout", "device")
+
+
+class _InputParameters(BaseModel):
+    binary_data_size: StrictInt | None = None
+
+
+class _Input(BaseModel):
+    name: StrictStr
+    shape: list[Any]
+    datatype: StrictStr
+    data: Any = None
+    parameters: _InputParameters | None = None
+
+
+class _OutputParameters(BaseModel):
+    binary_data: StrictBool | None = None
+    classification: Any = None
+    shared_memory_region: Any = None
+
+
+class _Output(BaseModel):
+    name: StrictStr
+    parameters: _OutputParameters | None = None
+
+
+class _Envelope(BaseModel):
+    inputs: list[_Input]
+    id: StrictStr | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[_Output] | None = None
+
+
+class Inference(NamedTuple):
+    id: str | None
+    tensors: dict[str, Array]
+    fields: list[tuple[str, Any]]  # as POST /ops/{name} names them
+    attrs: list[tuple[str, Any]]
+    binary_by_default: bool
+    binary: dict[str, bool]
+
+    def is_binary(self, output: str) -> bool:
+        return self.binary.get(output, self.binary_by_default)
+
+
+def decode(body: memoryview, header_length: int, arena: Arena) -> Inference:
+    try:
+        envelope = _Envelope.model_validate(parse_object(body[:header_length], arena))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise invalid(f"{'.'.join(map(str, error['loc']))}: {error['msg']}") from None
+    tensors = _tensors(envelope.inputs, body[header_length:], arena)
+    parameters = envelope.parameters or {}
+    fields: list[tuple[str, Any]] = [("device", parameters.get("device", "auto"))]
+    if microseconds := parameters.get("timeout"):
+        is_number = type(microseconds) in (int, float)
+        fields.append(
+            ("timeout", min(microseconds, 6e8) / 1e6 if is_number and microseconds > 0 else None)
+        )
+    binary = {}
+    for output in envelope.outputs or ():
+        asked = output.parameters or _OutputParameters()
+        if asked.classification or asked.shared_memory_region:
+            raise invalid(f"{label(output.name)}: classification and shared memory are not offered")
+        if asked.binary_data is not None:
+            binary[output.name] = asked.binary_data
+    if envelope.outputs:
+        fields.append(("outputs", [output.name for output in envelope.outputs]))
+    attrs = [
+        (name, value)
+        for name, value in parameters.items()
+        if name not in _NOT_ATTRIBUTES and not name.startswith(("sequence_", "triton_"))
+    ]
+    request_id = envelope.id and envelope.id.encode(errors="replace").decode()
+    by_default = parameters.get("binary_data_output") is True
+    return Inference(request_id, tensors, fields, attrs, by_default, binary)
+
+
+def _tensors(inputs: list[_Input], rest: memoryview, arena: Arena) -> dict[str, Array]:
+    tensors, items = {}, 0
+    for given in inputs:
+        name = label(given.name)
+        if given.name in tensors:
+            raise invalid(f"{name}: expected one input of this name, got two")
+        if given.datatype not in _DTYPES:
+            expected = ", ".join(_DTYPES)
+            raise invalid(f"{name}: expected a datatype of {expected}, got {quote(given.datatype)}")
+        dtype, shape = _DTYPES[given.datatype], check_shape(name, given.shape)
+        size = given.parameters.binary_data_size if given.parameters else None
+        if (size is None) == (given.data is None):
+            raise invalid(f"{name}: expected either data or binary_data_size, got both or neither")
+        if size is None:
+            numbers = lists.flatten(name, given.data)
+            items += lists.list_items(numbers.shape)
+            arena.check_list_items(name, items)
+            tensors[given.name] = lists.to_array(name, reshaped(name, numbers, shape), dtype, arena)
+            continue
+        if not size == (nbytes := Spec(dtype, shape).nbytes) <= len(rest):
+            raise invalid(
+                f"{name}: expected {nbytes} bytes for {given.datatype} {list(shape)}, got a "
+                f"binary_data_size of {quote(size)} with {len(rest)} bytes left in the body"
+            )
+        tensors[given.name], rest = _from_bytes(rest[:size], dtype, shape, arena), rest[size:]
+    if len(rest):
+        raise invalid(f"body: expected it to end with the last tensor, got {len(rest)} more bytes")
+    return tensors
+
+
+def _from_bytes(data: memoryview, dtype: str, shape: Shape, arena: Arena) -> Array:
+    array = np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+    if not array.flags.aligned:
+        array = arena.empty(dtype, shape)
+        bytes_of(array)[:] = data
+    return normalised(array)
+
+
+def encode(
+    model: str, request: Inference, outputs: Mapping[str, Array], attrs: Mapping[str, Any]
+) -> tuple[Body, int | None]:
+    """The body, and the length of its JSON if binary tensors follow that."""
+    described, binary = [], []
+    for name, array in outputs.items():
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": DATATYPES[DTYPE_NAMES[array.dtype]],
+            "shape": array.shape,
+        }
+        if request.is_binary(name):
+            entry["parameters"] = {"binary_data_size": array.nbytes}
+            binary.append(bytes_of(array))
+        else:
+            entry["data"] = lists.to_lists(array.reshape(-1))
+        described.append(entry)
+    parameters = {
+        name: ",".join(map(str, value)) if isinstance(value, tuple) else value
+        for name, value in attrs.items()
+        if value is not None
+    }
+    identity = {} if request.id is None else {"id": request.id}
+    document = {"model_name": model, "model_version": "1", **identity, "parameters": parameters}
+    header = orjson.dumps({**document, "outputs": described})
+    body = Body(len(header) + sum(map(len, binary)), [header, *binary])
+    return body, len(header) if binary else None

@@ -1,0 +1,106 @@
+"""The routes under /workspaces."""
+
+from typing import Any
+
+from starlette.routing import Route
+
+from opserve.calls.call import fetch_call, store_call
+from opserve.calls.caller import Caller, deadline
+from opserve.calls.envelopes import Computing, CreateFields, FetchFields, Versioned
+from opserve.http import formats
+from opserve.http.bodies import read_body
+from opserve.http.endpoint import Service, route
+from opserve.http.exchange import NO_CONTENT, Exchange, Reply
+from opserve.http.query import Query, given_fields
+from opserve.problems import ProblemError, invalid
+from opserve.worker.jobs import Delete
+from opserve_client.wire.message import JSON
+from opserve_kernels.errors import quote
+
+
+def _id(exchange: Exchange) -> str:
+    workspace_id: str = exchange.scope["path_params"]["id"]
+    return workspace_id
+
+
+def _options(exchange: Exchange, fields: Versioned) -> Computing:
+    given: dict[str, Any] = {"timeout": fields.timeout, "if_version": fields.if_version}
+    return Computing.model_construct(workspace=_id(exchange), **given)
+
+
+async def create_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    sent = formats.request_format(exchange.header(b"content-type"))
+    body = await read_body(exchange, caller.arena)
+    given = []
+    if len(body):
+        message = await formats.decode(body, sent, caller.arena)
+        if message.tensors:
+            raise invalid("inputs: expected none here; post them to /workspaces/{id}/tensors")
+        given = given_fields(message.fields)
+    fields = CreateFields.parse([*given, *exchange.query()])
+    async with deadline(fields.timeout):
+        space = await service.workspaces.create(fields.device, fields.ttl, caller)
+    reply = Reply.of_json(space.description(), 201)
+    return reply._replace(headers={"location": f"/workspaces/{space.id}"})
+
+
+async def describe_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = Versioned.parse(exchange.query())
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    async with deadline(fields.timeout), opened as space:
+        await space.refresh()
+    return Reply.of_json(space.description())
+
+
+async def delete_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = Versioned.parse(exchange.query())
+    async with deadline(fields.timeout):
+        await service.workspaces.delete(_id(exchange), caller, fields.if_version)
+    return NO_CONTENT
+
+
+async def store_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    sent, query = formats.request_format(exchange.header(b"content-type")), Query.of(exchange)
+    body = await read_body(exchange, caller.arena)
+    message = await formats.decode(body, sent, caller.arena, query.columns())
+    fields = Versioned.parse([*given_fields(message.fields), *query.pairs])
+    call = store_call(query.bind(message.tensors), _options(exchange, fields))
+    result = await service.compute(call, exchange, caller, lambda _: None)
+    return Reply.of_json(result.workspace and result.workspace.description())
+
+
+async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = FetchFields.parse(exchange.query())
+    wanted = formats.reply_format(exchange.header(b"accept"), JSON)
+    replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.arena)
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    # One turn covers both the listing and the reading, so that they see the same tensors.
+    async with deadline(fields.timeout), opened as space:
+        await space.refresh()
+        names = list(space.tensors) if fields.names is None else fields.names
+        if missing := [name for name in names if name not in space.tensors]:
+            raise ProblemError("not_found", f"the workspace has no tensor {quote(missing[0])}")
+        call = fetch_call(names, _options(exchange, fields))
+        result = await service.dispatcher.run_in(space, call, caller, replier.check)
+    exchange.record_work(result.outcome)
+    version = space.description()["version"]
+    return await replier.encode(result.outputs, {"version": version}, exchange)
+
+
+async def delete_tensor(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = Versioned.parse(exchange.query())
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    async with deadline(fields.timeout), opened as space:
+        await space.ask(Delete(space.access, exchange.scope["path_params"]["name"]))
+    return NO_CONTENT
+
+
+def routes(service: Service) -> list[Route]:
+    return [
+        route(service, "POST", "/workspaces", create_workspace),
+        route(service, "GET", "/workspaces/{id}", describe_workspace),
+        route(service, "DELETE", "/workspaces/{id}", delete_workspace),
+        route(service, "POST", "/workspaces/{id}/tensors", store_tensors),
+        route(service, "GET", "/workspaces/{id}/tensors", fetch_tensors),
+        route(service, "DELETE", "/workspaces/{id}/tensors/{name:path}", delete_tensor),
+    ]

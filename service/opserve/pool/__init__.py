@@ -1,0 +1,1 @@
+"""The worker pool: one scheduler, over local processes or Ray actors."""

@@ -1,0 +1,86 @@
+"""The front end's view of one worker: its state, its queue, and the jobs that it has been sent."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Literal
+
+from opserve.pool.ticket import FairQueue, Ticket
+from opserve.worker.jobs import Answer, Hello, Usage
+
+State = Literal["starting", "ready", "failed"]
+
+# Small jobs are sent ahead, so that the worker never waits for its next. Large ones stay in the
+# queue, where they can still be overtaken or dropped.
+AHEAD_SECONDS = 1e-3
+AHEAD_JOBS = 16
+
+
+class WorkerHandle(ABC):
+    def __init__(self, worker_id: str, device: str) -> None:
+        self.id = worker_id
+        self.device = device
+        self.state: State = "starting"
+        self.hello: Hello | None = None
+        self.pid: int | None = None
+        self.incarnation: str | None = None
+        self.restarts = 0
+        self.reason = ""  # why it last ended
+        self.usage = Usage()
+        self.queue = FairQueue()
+        self.sent: deque[Ticket] = deque()
+        self.answered = 0
+        self._sent_cost = 0.0
+
+    @abstractmethod
+    def transmit(self, ticket: Ticket) -> None:
+        """Jobs are answered in the order that they are transmitted."""
+
+    def stop(self, ticket: Ticket) -> None:
+        """Ask for a transmitted job to end at its next step."""
+        ticket.stop_flag[0] = 1
+
+    @property
+    def load(self) -> float:
+        return self.queue.cost + self._sent_cost
+
+    def fits(self, device: str) -> bool:
+        return device in ("auto", self.device, self.device.partition(":")[0])
+
+    def accept(self, ticket: Ticket) -> None:
+        self.queue.push(ticket)
+        self._send_ahead()
+
+    def withdraw(self, ticket: Ticket) -> None:
+        if ticket in self.sent:
+            self.stop(ticket)
+        else:
+            self.queue.discard(ticket)
+
+    def receive(self, answer: Answer) -> None:
+        ticket = self.sent.popleft()
+        self.answered += 1
+        self._sent_cost = self._sent_cost - ticket.cost if self.sent else 0
+        ticket.finish(answer, self.device, self.hello.backend if self.hello else "")
+        ticket.arena.release()
+        self._send_ahead()
+
+    def take_back_all(self) -> list[Ticket]:
+        """Once the worker can no longer write to their memory. The first job may be to blame."""
+        tickets = list(self.sent)
+        if tickets:
+            tickets[0].workers_lost += 1
+        for ticket in tickets:
+            ticket.arena.release()
+        self.sent.clear()
+        self._sent_cost = 0
+        return tickets + [self.queue.pop() for _ in range(len(self.queue))]
+
+    def _send_ahead(self) -> None:
+        while self.queue and self._sent_cost < AHEAD_SECONDS and len(self.sent) < AHEAD_JOBS:
+            ticket = self.queue.pop()
+            if ticket.outcome.done():
+                continue
+            ticket.arena.hold()
+            self.sent.append(ticket)
+            self._sent_cost += ticket.cost
+            self.transmit(ticket)

@@ -1,0 +1,112 @@
+"""One life of a local worker process, and the two sockets that lead to it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+from opserve.memory import Buffer
+from opserve.pool.ticket import Ticket
+from opserve.worker import link
+from opserve.worker.environment import WORKER_ENVIRONMENT
+from opserve.worker.jobs import WorkerConfig
+from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
+
+
+class Process(asyncio.Protocol):
+    def __init__(self, config: WorkerConfig, on_message: Callable[[object], None]) -> None:
+        self.silent_ticks = 0
+        self._on_message = on_message
+        self._received = bytearray()
+        self._known_buffers: set[int] = set()
+        self._closed = asyncio.Event()
+        self._transport: asyncio.Transport | None = None
+        self._orders, their_orders = socket.socketpair()
+        self._descriptors, their_descriptors = socket.socketpair()
+        self._descriptors.setblocking(False)  # the few jobs sent ahead cannot fill it
+        with their_orders, their_descriptors:
+            passed = their_orders.fileno(), their_descriptors.fileno()
+            # Its own session keeps Ctrl-C from it, so it can finish what the front end accepted.
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "opserve.worker", *map(json.dumps, (*passed, config))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=passed,
+                env={**WORKER_ENVIRONMENT, **_inherited_environment()},
+                start_new_session=True,
+            )
+        self.pid = self._child.pid
+
+    async def run(self) -> str:
+        """Deliver messages until the process is dead and reaped, and say how it ended."""
+        loop = asyncio.get_running_loop()
+        try:
+            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._orders)
+            await self._closed.wait()
+        finally:
+            self.kill()
+            self._descriptors.close()
+            while (status := self._child.poll()) is None:
+                await asyncio.sleep(0.002)
+        return f"it was killed by signal {-status}" if status < 0 else f"it exited with {status}"
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def data_received(self, data: bytes) -> None:
+        self.silent_ticks = 0
+        received = self._received
+        received += data
+        while len(received) >= link.LENGTH.size:
+            end = link.LENGTH.size + link.LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                return
+            message = pickle.loads(received[link.LENGTH.size : end])
+            del received[:end]
+            self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set()
+
+    def _write(self, message: object) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(link.frame(message))
+
+    def send(self, ticket: Ticket) -> None:
+        new: list[Buffer] = []
+
+        def place(array: HostArray) -> link.Place:
+            if not array.size:
+                return 0, 0, 0, DTYPE_NAMES[array.dtype]
+            buffer, offset = ticket.arena.locate(array)
+            if buffer.number not in self._known_buffers:
+                self._known_buffers.add(buffer.number)
+                new.append(buffer)
+            return buffer.number, offset, array.size, DTYPE_NAMES[array.dtype]
+
+        inputs = {name: place(array) for name, array in ticket.inputs.items()}
+        outputs = {name: place(array) for name, array in ticket.outputs.items()}
+        stop_flag = place(ticket.stop_flag)
+        batches = [
+            new[at : at + link.MAX_DESCRIPTORS] for at in range(0, len(new), link.MAX_DESCRIPTORS)
+        ]
+        try:
+            for batch in batches:
+                socket.send_fds(self._descriptors, [b"+"], [buffer.descriptor for buffer in batch])
+        except OSError:
+            self.kill()
+        sizes = [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
+        self._write(link.Order(ticket.job, inputs, outputs, stop_flag, sizes))
+
+    def forget(self, buffer: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._known_buffers.remove(buffer)
+            self._write(link.Forget(buffer))
+
+
+def _inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if "OPSERVE_API_KEY" not in name}

@@ -1,0 +1,108 @@
+"""Start the pool and the front end, announce them, and stop them in turn."""
+
+import asyncio
+import contextlib
+import gc
+import importlib.util
+import logging
+import resource
+import signal
+import socket
+
+import uvloop
+
+from opserve import logs
+from opserve.memory import SharedMemory
+from opserve.pool.base import Pool
+from opserve.problems import StartError
+from opserve.settings import Settings, is_loopback
+from opserve.version import VERSION
+
+logger = logging.getLogger(__name__)
+
+_MOST_DESCRIPTORS = 1 << 16
+
+
+def serve(settings: Settings) -> None:
+    logs.start(settings.log_level)
+    _raise_descriptor_limit()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server takes over
+    with _bind(settings) as listener:
+        uvloop.run(_serve(settings, listener))
+
+
+def _raise_descriptor_limit() -> None:
+    """Each connection and each shared buffer takes descriptors, and the usual 1,024 is too few."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _bind(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        place = f"{settings.host} port {settings.port}"
+        raise StartError(f"cannot listen on {place}: {cause}; try --host or --port") from None
+
+
+def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
+    if settings.ray_address is None:
+        from opserve.pool.local import LocalPool
+
+        return LocalPool(settings, memory)
+    if importlib.util.find_spec("ray") is None:
+        raise StartError("--ray-address needs Ray; install opserve's `ray` extra")
+    from opserve.cluster.pool import RayPool
+
+    return RayPool(settings)
+
+
+async def _serve(settings: Settings, listener: socket.socket) -> None:
+    memory = SharedMemory(settings)
+    pool = _make_pool(settings, memory)
+    starting = asyncio.create_task(pool.start())
+    tidying = asyncio.create_task(_tidy(memory))
+    try:
+        await asyncio.sleep(0.01)  # the workers then start up while this process loads FastAPI
+        from opserve.http.endpoint import Service
+        from opserve.http.server import Server
+
+        server = Server(Service(settings, memory, pool))
+        await starting
+        gc.freeze()  # what is loaded by now is never garbage, and need not be searched again
+        await server.serve_on(listener, lambda: _announce(settings, listener, pool))
+    finally:
+        starting.cancel()
+        tidying.cancel()
+        await pool.stop()
+
+
+async def _tidy(memory: SharedMemory) -> None:
+    while True:
+        await asyncio.sleep(1)
+        memory.close_unused()
+
+
+def _announce(settings: Settings, listener: socket.socket, pool: Pool) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    scheme = "https" if settings.tls_cert else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    if not is_loopback(settings.host) and not settings.api_keys:
+        logger.warning(
+            "listening on %s with no API key, so anyone who can reach it may use it; "
+            "set OPSERVE_API_KEYS",
+            settings.host,
+        )
+    key = ' -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_keys else ""
+    lines = [f"opserve {VERSION} is serving on {url} (try it at {url}/docs)"]
+    lines += [
+        f"  {worker.id}: {worker.device}, {worker.hello.backend}, {worker.hello.description}"
+        for worker in pool.workers
+        if worker.hello
+    ]
+    lines.append(f"""curl {url}/ops/gelu{key} -d '{{"inputs": {{"x": [-1, 0, 2]}}}}'""")
+    print("\n".join(lines), flush=True)

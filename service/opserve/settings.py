@@ -1,0 +1,102 @@
+"""The settings of `opserve serve`. Each is a flag, and `OPSERVE_<NAME>` in the environment."""
+
+import ipaddress
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, FilePath, SecretStr, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from opserve_kernels.host import usable_cores, usable_memory
+
+CORES_PER_WORKER = 8
+ENVIRONMENT_ONLY = ("api_keys",)  # a flag would show them to every user of the machine
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _whole(value: object) -> object:
+    """Let a count be written as 4e6."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() else value
+
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True)
+
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="auto uses every GPU and the CPU; cuda refuses to start with no GPU"
+    )
+    cpu_backend: Literal["llvm", "numpy"] | None = Field(
+        None, description="by default llvm, or numpy where llvm cannot run"
+    )
+    cpu_workers: Annotated[int, Field(ge=0, le=1024)] | None = Field(
+        None, description="CPU worker processes; by default one for every 8 cores"
+    )
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="threads in each CPU worker; by default the cores are shared out"
+    )
+    ray_address: str | None = Field(None, description="use this Ray cluster as the worker pool")
+    allow_origins: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="web origins that may call, comma-separated, or *; turns CORS on"
+    )
+    api_keys: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="bearer keys, comma-separated; with none, no key is asked for"
+    )
+    tls_cert: FilePath | None = Field(None, description="serve HTTPS with this PEM certificate")
+    tls_key: FilePath | None = Field(None, description="the certificate's PEM private key")
+    log_level: Literal["info", "warning", "error"] = Field(
+        "info", description="info logs one line for every call"
+    )
+    max_body_bytes: Bytes = Field(
+        ByteSize(1 << 30), description="the largest request body, also once decompressed"
+    )
+    max_result_bytes: Bytes = Field(
+        ByteSize(2 << 30), description="all that one request computes, intermediates included"
+    )
+    max_list_items: Count = Field(4_000_000, description="numbers in list-form JSON, in or out")
+    max_flops: Count = Field(10**13, description="the matrix products of one request")
+    max_nodes: Count = Field(4096, description="the nodes in one graph")
+    max_workspaces: Count = Field(64, description="workspaces for each API key")
+    max_workspace_bytes: Bytes | None = Field(
+        None, description="workspace tensors in each worker; by default half the device's memory"
+    )
+    max_inflight_bytes: Bytes | None = Field(
+        None, description="all bodies and results together; by default a quarter of memory"
+    )
+    client_timeout: Seconds = Field(30, description="seconds that a client may stay silent")
+    shutdown_timeout: Seconds = Field(60, description="seconds to finish accepted calls on SIGTERM")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        if self.device == "cpu" and self.cpu_workers == 0:
+            raise ValueError("--device cpu needs at least one of --cpu-workers")
+        return self
+
+    @property
+    def cpu_worker_count(self) -> int:
+        if self.cpu_workers is not None:
+            return self.cpu_workers
+        return 0 if self.device == "cuda" else max(1, usable_cores() // CORES_PER_WORKER)
+
+    @property
+    def inflight_bytes(self) -> int:
+        return self.max_inflight_bytes or usable_memory() // 4

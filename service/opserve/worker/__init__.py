@@ -1,0 +1,1 @@
+"""The worker: a process that owns one device and its workspaces."""

@@ -1,0 +1,80 @@
+"""What a front end asks of a worker, and what it hears back. Tensors travel separately."""
+
+from typing import Any, NamedTuple
+
+from opserve_kernels.dtypes import Spec
+from opserve_kernels.graph.model import Graph
+
+
+class WorkerConfig(NamedTuple):
+    gpu: int | None  # None: the CPU
+    cpu_backend: str | None
+    threads: int | None
+    max_workspace_bytes: int | None
+
+
+class Access(NamedTuple):
+    workspace: str
+    request_id: str
+    if_version: int | None = None
+    layout: int | None = None  # the WorkspaceState.layout that the front end knows
+
+
+class Run(NamedTuple):
+    graph: Graph
+    attrs: list[dict[str, Any]]
+    specs: dict[str, Spec]  # of every input
+    refs: dict[str, str]  # an input, to the workspace tensor that it is
+    keep: dict[str, str]  # a workspace tensor, to the result that it becomes
+    access: Access | None
+
+
+class Create(NamedTuple):
+    workspace: str
+    ttl: float
+
+
+class Describe(NamedTuple):
+    access: Access
+
+
+class Delete(NamedTuple):
+    access: Access
+    tensor: str | None = None  # None: the whole workspace
+
+
+class FindMissing(NamedTuple):
+    """Asks without touching the workspaces, so that they still expire."""
+
+    workspaces: list[str]
+
+
+Job = Run | Create | Describe | Delete | FindMissing
+
+
+class WorkspaceState(NamedTuple):
+    ttl: float
+    version: int
+    layout: int  # changes whenever a tensor's name, dtype or shape does
+    tensors: dict[str, Spec] | None  # None: as the front end knows them
+
+
+class Answer(NamedTuple):
+    problem: tuple[str, str, dict[str, Any]] | None = None  # a ProblemError's arguments
+    workspace: WorkspaceState | None = None
+    is_stale: bool = False  # the job assumed another layout, and did not run
+    missing: tuple[str, ...] = ()
+    seconds: float = 0
+
+
+class Hello(NamedTuple):
+    pid: int
+    backend: str
+    description: str
+    note: str | None  # why the back end is a fallback
+
+
+class Usage(NamedTuple):
+    device_bytes: int = 0
+    workspace_bytes: int = 0
+    workspaces: int = 0

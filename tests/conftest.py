@@ -1,0 +1,48 @@
+import contextlib
+import functools
+
+import hypothesis
+import pytest
+
+from opserve_client import Client
+from opserve_kernels import BackendError
+from tests.support.server import Server
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@functools.cache
+def _why_no_gpu():
+    from opserve_kernels.backends.cuda.gpu import count_gpus
+
+    try:
+        count_gpus()
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One CPU server with the default settings, for tests that leave it as they found it."""
+    with Server() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def ops(server):
+    with Client(server.url) as client:
+        yield client
+
+
+@pytest.fixture
+def start_server():
+    """Starts servers of a test's own, which stop when it ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(Server(*flags, **options))
