@@ -45,7 +45,7 @@ class Graph(GraphMethods):
     def gradients(
         self, of: Value, wrt: Iterable[Value], upstream: TensorLike | None = None
     ) -> list[Value]:
-        """The gradients of the sum of `of`, or of its product with `upstream`, for each of `wrt`."""
+        """The gradients of the sum of `of`, weighted by any `upstream`, for each of `wrt`."""
         if self._backward not in (None, self._name_of(of)):
             raise invalid("gradients: a graph has one backward pass, which starts elsewhere")
         self._backward = of.name

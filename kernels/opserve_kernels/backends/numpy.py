@@ -53,7 +53,8 @@ def draw_block(draws: philox.Draws, first: int, count: int) -> HostArray:
             left & _LOW_WORD,
         ]
         key = [(k + step) & _LOW_WORD for k, step in zip(key, philox.KEY_STEPS, strict=True)]
-    return (np.stack(words, axis=1).reshape(-1)[:count] >> 32 - philox.DRAW_BITS).astype(np.int32)
+    in_order: HostArray = np.stack(words, axis=1).reshape(-1)[:count]
+    return (in_order >> 32 - philox.DRAW_BITS).astype(np.int32)
 
 
 def _gather(array: HostArray, layout: Layout, first: int, count: int) -> HostArray:
