@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_kernels.backends.cuda.reduce import Pass
 from opserve_kernels.formula import philox
 from opserve_kernels.formula.kernel import Kernel
 
@@ -47,3 +48,8 @@ def pack_arguments(
         address_bits |= address
     layout = f"@{''.join(codes)}{len(results)}Q"
     return struct.pack(layout, first, count, address_bits % 16 == 0, *values, *results)
+
+
+def pack_pass(current: Pass, sources: Sequence[int], results: Sequence[int]) -> bytes:
+    """Each side has the address of its values, and then that of their places if it has any."""
+    return struct.pack("@4q4Q", *current, *[*sources, 0][:2], *[*results, 0][:2])

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels.backends.base import CACHED_KERNELS, Array, Backend
-from opserve_kernels.backends.cuda.arguments import pack_arguments
+from opserve_kernels.backends.cuda.arguments import pack_arguments, pack_pass
 from opserve_kernels.backends.cuda.device import STREAMS, Device, DeviceArray, Gemm
-from opserve_kernels.backends.cuda.render import PACKS, THREADS, pack_width, render
+from opserve_kernels.backends.cuda.reduce import Reducer, plan_passes, render_reducer
+from opserve_kernels.backends.cuda.render import THREADS, render, tile_elements
 from opserve_kernels.dtypes import ITEM_BYTES, HostArray
 from opserve_kernels.errors import OpError
 from opserve_kernels.formula.kernel import Kernel
@@ -34,11 +35,16 @@ class CudaBackend(Backend):
         self._chunk_elements = chunk_elements
         self._max_blocks = max_blocks
         self._pinned: set[int] = set()
-        self._compiled = functools.lru_cache(maxsize=CACHED_KERNELS)(self._compile)
+        self._loaded = functools.lru_cache(maxsize=CACHED_KERNELS)(self._load)
 
-    def _compile(self, kernel: Kernel) -> tuple[Any, int]:
+    def _load(self, kernel: Kernel | Reducer) -> Any:
         self.gpu.synchronize()  # the cache is about to unload a kernel that may still be running
-        return self.gpu.load(render(kernel)), THREADS * PACKS * pack_width(kernel)
+        return self.gpu.load(
+            render(kernel) if isinstance(kernel, Kernel) else render_reducer(kernel)
+        )
+
+    def _blocks(self, count: int, per_block: int) -> int:
+        return min(-(-count // per_block), self._max_blocks)
 
     def used_bytes(self) -> int:
         return self.gpu.used_bytes
@@ -101,7 +107,7 @@ class CudaBackend(Backend):
         def host_span(array: HostArray) -> tuple[int, int]:
             return array.ctypes.data + first * array.itemsize, count * array.itemsize
 
-        function, tile = self._compiled(kernel)
+        function = self._loaded(kernel)
         resolved = list(arguments)
         for number, (operand, argument) in enumerate(zip(kernel.operands, arguments, strict=True)):
             if operand.kind == "broadcast":
@@ -111,7 +117,7 @@ class CudaBackend(Backend):
                 if isinstance(argument, np.ndarray):
                     self.gpu.copy_in(resolved[number], *host_span(argument), stream)
         packed = pack_arguments(kernel, first, count, resolved, [address(r) for r in results])
-        self.gpu.launch(function, min(-(-count // tile), self._max_blocks), packed, stream)
+        self.gpu.launch(function, self._blocks(count, tile_elements(kernel)), packed, stream)
         for result in results:
             if isinstance(result, np.ndarray):
                 start, nbytes = host_span(result)
@@ -142,8 +148,17 @@ class CudaBackend(Backend):
         )
 
     def reduce(self, step: Reduce, source: DeviceArray, out: DeviceArray) -> None:
-        shared = functools.partial(super().reduce, step)
-        self.gpu.with_arrays(shared, (source, step.reads[0].dtype), (out, step.out.dtype))
+        reducer = Reducer(step.reduction, step.reads[0].dtype)
+        passes = plan_passes(step.reads[0].shape, step.axes)
+        arrays = [source]  # the values, and for argmax their places
+        for current in passes:
+            dtypes = [reducer.dtype, "int64"] if step.reduction == "argmax" else [reducer.dtype]
+            results = [self.empty(dtype, current.size) for dtype in dtypes]
+            if current is passes[-1]:
+                results[-1] = out
+            packed = pack_pass(current, *([a.address for a in side] for side in (arrays, results)))
+            self.gpu.launch(self._loaded(reducer), self._blocks(current.size, THREADS), packed, 0)
+            arrays, reducer = results, Reducer(step.reduction, reducer.dtype)
 
     def finish(self) -> None:
         self.gpu.synchronize()

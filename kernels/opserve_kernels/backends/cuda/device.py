@@ -52,9 +52,6 @@ class Device(Protocol):
 
     def gemm(self, call: Gemm) -> None: ...
 
-    def with_arrays(self, work: Any, *arrays: tuple[DeviceArray, str]) -> None:
-        """Call `work` with each (array, dtype) as a NumPy-like array that computes on stream 0."""
-
     def synchronize(self) -> None: ...
 
     def pin(self, host: int, nbytes: int) -> bool: ...

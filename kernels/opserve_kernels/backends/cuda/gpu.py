@@ -156,10 +156,6 @@ class Gpu:
         )
 
     @_guarded
-    def with_arrays(self, work: Any, *arrays: tuple[DeviceArray, str]) -> None:
-        work(*(array.owner.view(dtype) for array, dtype in arrays))
-
-    @_guarded
     def synchronize(self) -> None:
         self.runtime.deviceSynchronize()
 

@@ -1,10 +1,12 @@
 """Render a kernel as CUDA C that needs no header and no compiler flag."""
 
+import functools
 import textwrap
 from importlib.resources import files
 
 import numpy as np
 
+from opserve_kernels.backends.base import CACHED_KERNELS
 from opserve_kernels.dtypes import FLOATS, HALVES, ITEM_BYTES, MASKS
 from opserve_kernels.formula.expr import Instruction
 from opserve_kernels.formula.kernel import Kernel, Operand, stored_dtype, trace
@@ -13,7 +15,7 @@ ENTRY_POINT = "opserve_kernel"
 THREADS = 256
 PACKS = 2  # for each thread: its loads are all issued before the first is used
 
-_TYPES = {
+TYPES = {
     "float16": "u16",
     "bfloat16": "u16",
     "float32": "float",
@@ -72,6 +74,12 @@ def pack_width(kernel: Kernel) -> int:
     return max(4, 16 // min(sizes, default=2))
 
 
+@functools.lru_cache(maxsize=CACHED_KERNELS)
+def tile_elements(kernel: Kernel) -> int:
+    """What a block computes before it strides on."""
+    return THREADS * PACKS * pack_width(kernel)
+
+
 def _constant(dtype: str, bits: int) -> str:
     if dtype not in FLOATS:
         return f"{bits}{'LL' if dtype == 'int64' else ''}"
@@ -90,13 +98,13 @@ def _expression(instruction: Instruction, source: str, kernel: Kernel) -> str:
     if primitive == "convert":
         if source in HALVES:
             return f"from_{source}({names[0]})"
-        return f"to_{dtype}({names[0]})" if dtype in HALVES else f"({_TYPES[dtype]}){names[0]}"
+        return f"to_{dtype}({names[0]})" if dtype in HALVES else f"({TYPES[dtype]}){names[0]}"
     return (_COMMON.get(primitive) or _PRIMITIVES[source][primitive]).format(*names)
 
 
 def _field(number: int, operand: Operand) -> list[str]:
     """An operand's part of the Arguments struct, which arguments.py fills in the same order."""
-    element = _TYPES[stored_dtype(operand.dtype)]
+    element = TYPES[stored_dtype(operand.dtype)]
     pointer = f"const {element}* in{number};"
     return {
         "dense": [pointer],
@@ -117,7 +125,7 @@ def render(kernel: Kernel) -> str:
     for n, operand in enumerate(kernel.operands):
         fields += _field(n, operand)
         if operand.kind not in ("scalar", "position"):
-            packs.append(f"Pack<{_TYPES[stored_dtype(operand.dtype)]}> in{n}[PACKS];")
+            packs.append(f"Pack<{TYPES[stored_dtype(operand.dtype)]}> in{n}[PACKS];")
         if operand.kind == "dense":
             loads.append(f"in{n}[p] = load<WHOLE>(args.in{n}, at, args.count);")
         elif operand.kind == "broadcast":
@@ -128,11 +136,11 @@ def render(kernel: Kernel) -> str:
     for index, instruction in enumerate(body.instructions):
         source = body.instructions[instruction.arguments[0]].dtype if instruction.arguments else ""
         expression = _expression(instruction, source, kernel)
-        formula.append(f"const {_TYPES[instruction.dtype]} v{index} = {expression};")
+        formula.append(f"const {TYPES[instruction.dtype]} v{index} = {expression};")
     outs, stores = [], []
     for n, (result, dtype) in enumerate(zip(body.results, kernel.result_dtypes, strict=True)):
-        fields.append(f"{_TYPES[dtype]}* out{n};")
-        outs.append(f"Pack<{_TYPES[dtype]}> out{n};")
+        fields.append(f"{TYPES[dtype]}* out{n};")
+        outs.append(f"Pack<{TYPES[dtype]}> out{n};")
         formula.append(f"out{n}.lane[j] = v{result};")
         stores.append(f"store<WHOLE>(args.out{n}, at, args.count, out{n});")
     place = "const i64 at = start + (i64)(p * THREADS + threadIdx.x) * WIDTH;"

@@ -1,0 +1,186 @@
+"""A `Device` that takes every liberty that a GPU may take, and refuses all that a GPU refuses."""
+
+import ctypes
+import random
+import weakref
+from collections import Counter, deque
+
+import numpy as np
+
+from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray
+from opserve_kernels.dtypes import NUMPY_DTYPES, working_dtype
+from opserve_kernels.errors import DeviceLostError
+from tests.support.simulated_gpu.build import build, run_grid
+
+GUARD = 256  # also the alignment of an allocation
+POISON = 0x7B  # a huge finite number in every type: a NaN could pass for a right answer
+MAX_ARGUMENT_BYTES = 4096
+
+
+class _Handle:
+    """Stands for an allocation or a loaded kernel, which is released when this is."""
+
+    def __init__(self, target):
+        self.target = target
+
+
+class SimulatedGpu:
+    """Nothing runs until `synchronize`, which interleaves the streams in a seeded, unfair order.
+
+    A fault is sticky, as on a GPU. `edit_source` changes each kernel before it is built.
+    """
+
+    name = "Simulated GPU"
+
+    def __init__(self, index=0, *, memory_bytes=8 << 30, seed=0, edit_source=str):
+        self.index = index
+        self.memory_bytes = memory_bytes
+        self.peak_bytes = 0
+        self.counts = Counter()  # of calls, and of the bytes copied
+        self.streams_used = set()
+        self.pinned = {}
+        self._edit_source = edit_source
+        self._random = random.Random(seed)
+        self._queues = [deque() for _ in range(STREAMS)]
+        self._reserved = {}  # the bytes at each address, as the host sees them
+        self._memory = {}  # as the device does: a free takes effect in its turn on stream 0
+        self._fault = None
+
+    @property
+    def used_bytes(self):
+        return sum(list(self._reserved.values()))
+
+    def break_context(self, cause="an illegal memory access was encountered"):
+        """Fault when stream 0 gets this far."""
+        self._queue("fault", 0, lambda: self._fail(cause))
+
+    def _fail(self, cause):
+        self._fault = cause
+        raise DeviceLostError(cause)
+
+    def _enter(self, call):
+        if self._fault:
+            raise DeviceLostError(self._fault)
+        self.counts[call] += 1
+
+    def _queue(self, call, stream, work):
+        self._enter(call)
+        self.streams_used.add(stream)
+        self._queues[stream].append(work)
+
+    def synchronize(self):
+        self._enter("synchronize")
+        while waiting := [queue for queue in self._queues if queue]:
+            queue = self._random.choice(waiting)
+            for _ in range(self._random.choice([1, 1, 2, len(queue)])):
+                if queue:
+                    queue.popleft()()
+
+    def allocate(self, size, itemsize):
+        self._enter("allocate")
+        nbytes = size * itemsize
+        if self.used_bytes + nbytes > self.memory_bytes:
+            raise MemoryError(f"out of memory allocating {nbytes} bytes")
+        raw = np.full(nbytes + 3 * GUARD, POISON, np.uint8)
+        start = -raw.ctypes.data % GUARD
+        address = raw.ctypes.data + start + GUARD
+        self._memory[address] = raw[start : start + nbytes + 2 * GUARD]
+        self._reserved[address] = nbytes
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
+        owner = _Handle(address)
+        weakref.finalize(owner, self._free, address).atexit = False
+        return DeviceArray(address, itemsize, owner)
+
+    def _free(self, address):
+        def release():
+            memory = self._memory.pop(address)
+            if (memory[:GUARD] != POISON).any() or (memory[-GUARD:] != POISON).any():
+                self._fail("a guard zone was written")
+
+        del self._reserved[address]
+        self._queues[0].append(release)
+
+    def _spans(self):
+        return [(at, at + memory.size - 2 * GUARD) for at, memory in self._memory.items()]
+
+    def _bytes(self, address, nbytes):
+        for start, end in self._spans():
+            if start <= address and address + nbytes <= end:
+                return self._memory[start][GUARD + address - start :][:nbytes]
+        return self._fail(f"an illegal access of {nbytes} bytes by a copy or a product")
+
+    def copy_in(self, device, host, nbytes, stream):
+        self._count_copy("in", host, nbytes)
+        self._queue(
+            "copy_in",
+            stream,
+            lambda: ctypes.memmove(self._bytes(device, nbytes).ctypes.data, host, nbytes),
+        )
+
+    def copy_out(self, host, device, nbytes, stream):
+        self._count_copy("out", host, nbytes)
+        self._queue(
+            "copy_out",
+            stream,
+            lambda: ctypes.memmove(host, self._bytes(device, nbytes).ctypes.data, nbytes),
+        )
+
+    def _count_copy(self, direction, host, nbytes):
+        self.counts[f"bytes_{direction}"] += nbytes
+        if not any(at <= host and host + nbytes <= at + n for at, n in self.pinned.items()):
+            self.counts["bytes_unpinned"] += nbytes
+
+    def load(self, source):
+        self._enter("load")
+        return _Handle(build(self._edit_source(source)))
+
+    def launch(self, function, blocks, arguments, stream):
+        expected = function.target.arguments_size()
+        assert len(arguments) == expected, f"{len(arguments)} bytes for a struct of {expected}"
+        assert expected <= MAX_ARGUMENT_BYTES, f"{expected} bytes of arguments are too many"
+        assert 1 <= blocks < 2**31, f"a grid of {blocks} blocks"
+        loaded = weakref.ref(function)
+
+        def run():
+            if loaded() is None:
+                self._fail("a kernel was unloaded before it ran")
+            backwards = self._random.getrandbits(1)
+            if fault := run_grid(loaded().target, blocks, arguments, self._spans(), backwards):
+                address, nbytes = fault
+                kind = "a misaligned" if address % nbytes else "an illegal"
+                self._fail(f"{kind} access of {nbytes} bytes by a kernel")
+
+        self._queue("launch", stream, run)
+
+    def gemm(self, call):
+        dtype, working = NUMPY_DTYPES[call.dtype], working_dtype(call.dtype)
+        assert all(0 < size < 2**31 for size in (call.m, call.n, call.k, call.lda, call.ldb))
+
+        def matrix(address, leading, rows, columns, transposed):
+            if transposed:
+                return matrix(address, leading, columns, rows, False).T
+            assert leading >= rows, "CUBLAS_STATUS_INVALID_VALUE"
+            flat = self._bytes(address, (leading * (columns - 1) + rows) * dtype.itemsize)
+            strides = (dtype.itemsize, leading * dtype.itemsize)
+            return np.ndarray((rows, columns), dtype, flat, strides=strides)
+
+        def run():
+            a = matrix(call.a, call.lda, call.m, call.k, call.transpose_a)
+            b = matrix(call.b, call.ldb, call.k, call.n, call.transpose_b)
+            with np.errstate(all="ignore"):
+                product = a.astype(working) @ b.astype(working)
+                matrix(call.c, call.m, call.m, call.n, False)[...] = product
+
+        self._queue("gemm", 0, run)
+
+    def pin(self, host, nbytes):
+        self._enter("pin")
+        overlaps = any(at < host + nbytes and host < at + n for at, n in self.pinned.items())
+        assert not overlaps, "cudaErrorHostMemoryAlreadyRegistered"
+        self.pinned[host] = nbytes
+        return True
+
+    def unpin(self, host):
+        self._enter("unpin")
+        assert host in self.pinned, "cudaErrorHostMemoryNotRegistered"
+        del self.pinned[host]

@@ -1,0 +1,33 @@
+// What the kernels use of CUDA C, for g++. No header is included, so that a build is quick.
+#define __device__
+#define __global__
+#define __forceinline__ static inline
+#define __launch_bounds__(threads)
+#define memcpy __builtin_memcpy
+#define fabsf __builtin_fabsf
+#define fabs __builtin_fabs
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+
+#define __fadd_rn(a, b) ((float)(a) + (float)(b))
+#define __fsub_rn(a, b) ((float)(a) - (float)(b))
+#define __fmul_rn(a, b) ((float)(a) * (float)(b))
+#define __fdiv_rn(a, b) ((float)(a) / (float)(b))
+#define __fmaf_rn __builtin_fmaf
+#define __fsqrt_rn __builtin_sqrtf
+#define __dadd_rn(a, b) ((double)(a) + (double)(b))
+#define __dsub_rn(a, b) ((double)(a) - (double)(b))
+#define __dmul_rn(a, b) ((double)(a) * (double)(b))
+#define __ddiv_rn(a, b) ((double)(a) / (double)(b))
+#define __fma_rn __builtin_fma
+#define __dsqrt_rn __builtin_sqrt
+
+#define __float_as_int(a) __builtin_bit_cast(int, (float)(a))
+#define __int_as_float(a) __builtin_bit_cast(float, (int)(a))
+#define __double_as_longlong(a) __builtin_bit_cast(long long, (double)(a))
+#define __longlong_as_double(a) __builtin_bit_cast(double, (long long)(a))
+
+// On a GPU these are one PTX instruction each.
+#define from_float16(bits) ((float)__builtin_bit_cast(_Float16, (unsigned short)(bits)))
+#define to_float16(value) __builtin_bit_cast(unsigned short, (_Float16)(float)(value))
