@@ -76,9 +76,9 @@ def _describe(error: Exception) -> str | None:
     return str(error) if isinstance(error, expected) else None
 
 
-def main() -> int:
+def main(words: Sequence[str] | None = None) -> int:
     try:
-        return _run(sys.argv[1:])
+        return _run(sys.argv[1:] if words is None else words)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as from `| head`

@@ -1,0 +1,59 @@
+"""Lists of numbers as people type them, or paste them from JSON, Python or NumPy's output."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from opserve_client.wire import lists
+from opserve_client.wire.message import BareList, WireError, quote
+
+_TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
+_PLAIN = str.maketrans({"(": "[", ")": "]", "−": "-", '"': " ", "'": " "})
+_WORDS = {"true": True, "false": False, "nan": "NaN", "-nan": "NaN"} | {
+    f"{sign}{word}": f"{sign.strip('+')}Infinity"
+    for sign in ("", "+", "-")
+    for word in ("inf", "infinity")
+}
+
+
+def rejoined(words: Iterable[str]) -> list[str]:
+    """Undo the shell's splitting of an unquoted list, such as x=[1, 2]."""
+    joined: list[str] = []
+    for word in words:
+        if joined and "=" not in word and joined[-1].count("[") > joined[-1].count("]"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _number(name: str, token: str) -> Any:
+    if token.lower() in _WORDS:
+        return _WORDS[token.lower()]
+    try:
+        number = float(token)
+    except ValueError:
+        raise WireError(f"{name}: expected a number, got {quote(token)}") from None
+    is_exact_integer = token.lstrip("+-").isdecimal() and math.isfinite(number) and number != 0
+    return int(token) if is_exact_integer else number
+
+
+def parse(name: str, text: str) -> BareList:
+    """Commas or spaces part the numbers, and the outer brackets may be left out."""
+    text = text.translate(_PLAIN)
+    if not text.strip() or re.search(r"(^|[\[,])\s*,", text):
+        raise WireError(f"{name}: expected a number in each place, got {quote(text)}")
+    top: list[Any] = []
+    open_lists = [top]
+    for token in _TOKEN.findall(text):
+        if token == "[":
+            open_lists[-1].append(inner := list[Any]())
+            open_lists.append(inner)
+        elif token != "]":
+            open_lists[-1].append(_number(name, token))
+        elif open_lists.pop() is top:
+            break
+    if len(open_lists) != 1:
+        raise WireError(f"{name}: expected brackets that match, got {quote(text)}")
+    return lists.flatten(name, top[0] if len(top) == 1 else top)

@@ -1,0 +1,188 @@
+"""The NAME=VALUE words that `run` and `check` share: an op's inputs and attributes."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve.cli import inline
+from opserve.cli.files import FORMATS, TensorFile
+from opserve.cli.main import CommandError
+from opserve_client.wire import lists
+from opserve_client.wire.message import DTYPES, FLOATS, Array, BareList, Memory, WireError
+from opserve_kernels.attrs import Attrs, RandomAttrs
+from opserve_kernels.dtypes import SHORT_NAMES
+from opserve_kernels.errors import OpError, quote, unknown_name
+from opserve_kernels.ops import find_op
+from opserve_kernels.record import Op
+
+Resolve = Callable[[str], str]  # gives the op's own name for an input or output, or raises OpError
+
+_SUFFIXES = "|".join(map(re.escape, FORMATS))
+_FILE = re.compile(rf"(?P<path>.+?(?:{_SUFFIXES}))(?::(?P<key>.+))?", re.IGNORECASE | re.DOTALL)
+_ASSIGNMENT = re.compile(r"\s*([\w@-]+)\s*=\s*(.*?)\s*", re.DOTALL)
+
+
+class Operands(NamedTuple):
+    op: Op
+    inputs: dict[str, Array]
+    attrs: Attrs
+    drew_seed: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("op", metavar="OP", help="an op that `opserve ops` lists")
+    parser.add_argument(
+        "operands",
+        nargs="*",
+        metavar="NAME=VALUE",
+        help="an attribute, or an input as FILE, FILE:KEY or a list of numbers; a FILE alone "
+        f"gives each input that it has by name. Files: {' '.join(FORMATS)}",
+    )
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: SHORT_NAMES.get(name.lower(), name.lower()),
+        choices=FLOATS,
+        help="convert the float inputs to this; bfloat16 also says that uint16 and V2 files hold "
+        "its bits (default: the files' own, else float32)",
+    )
+
+
+@contextlib.contextmanager
+def naming(op: Op) -> Iterator[None]:
+    try:
+        yield
+    except (OpError, WireError) as error:
+        raise CommandError(f"{op.name}: {str(error).removeprefix(f'{op.name}: ')}") from None
+
+
+def _known(resolve: Resolve, spelling: str) -> str | None:
+    try:
+        return resolve(spelling)
+    except OpError:
+        return None
+
+
+def _open(text: str) -> tuple[TensorFile, str | None]:
+    match = _FILE.fullmatch(text)
+    path, key = match.groups() if match else (text, None)
+    return TensorFile(Path(path).expanduser()), key
+
+
+def _from_file(name: str, text: str, resolve: Resolve) -> Array:
+    file, key = _open(text)
+    if key is None:
+        fitting = [n for n in file.names if _known(resolve, n) == name] or file.names
+        if len(fitting) != 1:
+            raise CommandError(
+                f"{name}: {file.path} holds {quote(file.names)}; choose one as {file.path}:KEY"
+            )
+        (key,) = fitting
+    if key not in file.names:
+        raise CommandError(f"{file.path}: {unknown_name('key', key, file.names[:50])}")
+    return file.read(key)
+
+
+def split(word: str) -> tuple[str | None, str]:
+    match = _ASSIGNMENT.fullmatch(word)
+    return (match[1], match[2]) if match else (None, word)
+
+
+def read_tensors(words: Iterable[str], resolve: Resolve) -> dict[str, Array | BareList]:
+    """From NAME=VALUE and FILE words. A tensor that is given by name replaces a FILE's."""
+    named: dict[str, Array | BareList] = {}
+    found: dict[str, tuple[TensorFile, str]] = {}
+    for spelling, text in map(split, words):
+        if spelling is None:
+            for name, source in _offered(text, resolve):
+                if found.setdefault(name, source) != source:
+                    both = f"{found[name][0].path} and {source[0].path}"
+                    raise CommandError(f"{name}: expected one tensor, got one in each of {both}")
+        elif (name := resolve(spelling)) in named:
+            raise CommandError(f"{name}: expected one tensor, got two")
+        elif _FILE.fullmatch(text) or re.search(r"(\.[a-z]{2,}|/.*)$", text, re.IGNORECASE):
+            named[name] = _from_file(name, text, resolve)
+        else:
+            named[name] = inline.parse(name, text)
+    return {
+        name: file.read(key) for name, (file, key) in found.items() if name not in named
+    } | named
+
+
+def _offered(text: str, resolve: Resolve) -> list[tuple[str, tuple[TensorFile, str]]]:
+    if not _FILE.fullmatch(text):
+        raise CommandError(f"expected NAME=VALUE or a file of tensors, got {quote(text)}")
+    file, key = _open(text)
+    keys = [name for name in file.names if key in (None, name)]
+    offered = [(name, (file, k)) for k in keys if (name := _known(resolve, k))]
+    if not offered:
+        raise CommandError(f"{text}: no name in it is one of the op's; give it as NAME={text}")
+    return offered
+
+
+def with_meaning(name: str, array: Array, dtype: str | None) -> Array:
+    """A file's array in native byte order, and as bfloat16 if it holds those bits."""
+    if array.dtype.kind != "V":
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype in (np.dtype("V2"), np.uint16, np.int16):
+        if dtype == "bfloat16":
+            return array.view(DTYPES[dtype])
+        if array.dtype.kind == "V" or dtype is None:
+            raise CommandError(
+                f"{name}: the file holds {array.dtype.str[1:]}, which is {array.dtype}; "
+                "if those are bfloat16's bits, add --dtype bfloat16"
+            )
+    if array.dtype.kind not in "biuf" and array.dtype != DTYPES["bfloat16"]:
+        raise CommandError(f"{name}: expected real numbers in the file, got {array.dtype}")
+    return array
+
+
+def _converted(name: str, array: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        converted = array.astype(DTYPES[dtype], copy=False)
+        if converted is array or (np.isfinite(converted) == np.isfinite(array)).all():
+            return converted
+    raise OpError(f"{name}: expected numbers that fit {dtype}, got one that overflows it")
+
+
+def _typed(op: Op, given: dict[str, Array | BareList], dtype: str | None) -> dict[str, Array]:
+    arrays = {}
+    for name, array in given.items():
+        if isinstance(array, BareList):
+            continue
+        if op.inputs[name].is_float:
+            array = with_meaning(name, array, dtype)
+            array = _converted(name, array, dtype) if dtype else array
+        if array.dtype.kind in "iu" and array.dtype.name not in DTYPES:
+            array = array.astype(np.int64)
+        arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    typed = {name: array.dtype.name for name, array in arrays.items()}
+    for name, numbers in given.items():
+        if isinstance(numbers, BareList):
+            wanted = (op.inputs[name].is_float and dtype) or op.default_dtype(name, typed)
+            arrays[name] = lists.to_array(name, numbers, wanted, Memory())
+    return {name: arrays[name] for name in op.input_names(arrays)}
+
+
+def read(arguments: argparse.Namespace) -> Operands:
+    op = find_op(arguments.op)
+    attr_names = [*op.attrs.model_fields, *op.attrs.legacy_names]
+    tensors, pairs = [], []
+    with naming(op):
+        for word in inline.rejoined(arguments.operands):
+            name, text = split(word)
+            if name is None or _known(op.input_name, name):
+                tensors.append(word)
+            elif (name := name.replace("-", "_")) in attr_names:
+                pairs.append((name, None if text.lower() in ("none", "null") else text))
+            else:
+                known = [*op.inputs, *op.attrs.model_fields]
+                raise OpError(unknown_name("input or attribute", name, known))
+        asked, attrs = op.attrs.parse(pairs), op.parse_attrs(pairs)
+        inputs = _typed(op, read_tensors(tensors, op.input_name), arguments.dtype)
+    is_random = isinstance(attrs, RandomAttrs) and not getattr(attrs, "is_test", False)
+    return Operands(op, inputs, attrs, is_random and asked.as_used() != attrs.as_used())
