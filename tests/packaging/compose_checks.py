@@ -1,0 +1,104 @@
+"""What the compose files resolve to, and a real Prometheus started as they start it.
+
+scripts/check_deployment.sh installs the two programs and runs this file.
+"""
+
+import json
+import os
+import shutil
+import ssl
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from opserve.settings import Settings
+from tests.packaging.certificate import make_certificate
+from tests.support.server import ROOT, clean_environment, wait_until
+
+GPU = ("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")
+MONITORING = ("--profile", "monitoring")
+
+
+@pytest.fixture
+def services(tmp_path):
+    """Resolves a copy of the files, so that a developer's own .env plays no part."""
+    for file in ROOT.glob("docker-compose*.yml"):
+        shutil.copy(file, tmp_path)
+
+    def resolve(*flags, **shell):
+        command = ["docker-compose", *flags, "config", "--format", "json"]
+        environment = {"PATH": os.environ["PATH"], **shell}
+        output = subprocess.check_output(command, cwd=tmp_path, env=environment)
+        return json.loads(output)["services"]
+
+    return resolve
+
+
+def published(service):
+    return [(port["host_ip"], port["published"], port["target"]) for port in service["ports"]]
+
+
+def test_plain_up_is_one_cpu_service_on_loopback(services):
+    (service,) = services().values()
+    assert service["build"]["target"] == "cpu"
+    assert "deploy" not in service
+    assert published(service) == [("127.0.0.1", "8000", 8000)]
+
+
+def test_stopping_waits_for_the_drain(services):
+    minutes, seconds = services()["opserve"]["stop_grace_period"].removesuffix("s").split("m")
+    assert 60 * int(minutes) + int(seconds) > Settings.model_fields["shutdown_timeout"].default
+
+
+def test_the_gpu_file_replaces_the_cpu_service(services):
+    (service,) = services(*GPU).values()
+    assert service["build"]["target"] == "gpu"
+    assert service["environment"]["OPSERVE_DEVICE"] == "cuda"
+    assert service["deploy"]["resources"]["reservations"]["devices"] == [
+        {"driver": "nvidia", "count": -1, "capabilities": ["gpu"]}
+    ]
+    assert published(service) == [("127.0.0.1", "8000", 8000)]
+
+
+@pytest.mark.parametrize(("shell", "keys"), [({}, "a,b"), ({"OPSERVE_API_KEYS": "c"}, "c")])
+def test_settings_and_keys_reach_the_containers(services, tmp_path, shell, keys):
+    lines = ["API_KEYS=a,b", "THREADS=3", "HOST=192.0.2.1", "PORT=8443", "TLS_CERT=/tls/cert.pem"]
+    (tmp_path / ".env").write_text("".join(f"OPSERVE_{line}\n" for line in lines))
+    resolved = services(*MONITORING, **shell)
+    shared = {"OPSERVE_API_KEYS": keys, "OPSERVE_TLS_CERT": "/tls/cert.pem"}
+    inside = {"OPSERVE_THREADS": "3", "OPSERVE_HOST": "0.0.0.0", "OPSERVE_PORT": "8000"}
+    assert resolved["opserve"]["environment"] == shared | inside
+    assert published(resolved["opserve"]) == [("192.0.2.1", "8443", 8000)]
+    assert resolved["prometheus"]["environment"] == shared
+    assert published(resolved["prometheus"]) == [("127.0.0.1", "9090", 9090)]
+
+
+@pytest.mark.parametrize("is_guarded", [False, True], ids=["open", "key-and-tls"])
+def test_prometheus_scrapes_the_server(start_server, tmp_path, is_guarded):
+    settings, trust = {}, ssl.create_default_context()
+    if is_guarded:
+        make_certificate(tmp_path / "tls.pem", trust)
+        settings = {"OPSERVE_API_KEYS": "it's $a*key, b", "OPSERVE_TLS_CERT": f"{tmp_path}/tls.pem"}
+    server = start_server(env=settings, verify=trust)
+    server.http.post("/ops/gelu", json={"inputs": {"x": [1]}}).raise_for_status()
+
+    start = ["sh", ROOT / "deploy/prometheus/start.sh", f"127.0.0.1:{server.port}"]
+    flags = ["--web.listen-address=127.0.0.1:0", f"--storage.tsdb.path={tmp_path}/data"]
+    prometheus = psutil.Popen(start + flags, env=clean_environment(TMPDIR=tmp_path, **settings))
+
+    def counts():
+        for socket in prometheus.net_connections():
+            if socket.status == psutil.CONN_LISTEN:
+                url = f"http://127.0.0.1:{socket.laddr.port}/api/v1/query"
+                reply = httpx.get(url, params={"query": 'opserve_requests_total{op="gelu"}'})
+                series = reply.json()["data"]["result"] if reply.is_success else []
+                return [one["value"][1] for one in series]
+        return []
+
+    try:
+        assert wait_until(counts, 60, "a scrape") == ["1"]
+    finally:
+        prometheus.kill()
+        prometheus.wait()
