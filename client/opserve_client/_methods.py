@@ -1,4 +1,4 @@
-"""One typed method for each op. Written by scripts/generate.py; edit the op instead."""
+"""One typed method for each op. Written by scripts/generate.py from the ops."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Never, TypeVar, cast

@@ -16,7 +16,7 @@ from opserve_kernels.formula.philox import Draws
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool | np.bool_):
         raise PydanticCustomError("number_type", "Input should be a number")
-    return value
+    return int(value) if isinstance(value, np.integer) else value  # pydantic would lose digits
 
 
 def _axes_from_text(value: object) -> object:
@@ -26,6 +26,10 @@ def _axes_from_text(value: object) -> object:
 
 
 def _full_dtype_name(value: object) -> object:
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return value.__name__
     return SHORT_NAMES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 

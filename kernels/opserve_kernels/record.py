@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_type_hints
 from opserve_kernels.attrs import Attrs, RandomAttrs
 from opserve_kernels.dtypes import FLOATS
 from opserve_kernels.errors import OpError, quote, unknown_name
-from opserve_kernels.steps import Builder, Tensor
+from opserve_kernels.steps import Builder, Tensor, check_indexable
 
 Lowering = Callable[..., Tensor | tuple[Tensor, ...]]
 
@@ -102,7 +102,10 @@ class Op:
                     )
         results = self.lowering(builder, attrs, **inputs)
         tensors = (results,) if isinstance(results, Tensor) else results
-        return dict(zip(self.outputs, tensors, strict=True))
+        outputs = dict(zip(self.outputs, tensors, strict=True))
+        for name, tensor in outputs.items():
+            check_indexable(name, tensor.shape)
+        return outputs
 
 
 def _resolve(kind: str, spelling: str, names: Iterable[str]) -> str:

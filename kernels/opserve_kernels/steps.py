@@ -81,6 +81,13 @@ class CheckIndices(NamedTuple):
 Step = Map | Matmul | Reduce | CheckIndices
 
 
+def check_indexable(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise OpError(f"{name}: expected a rank of at most {MAX_RANK}, got {len(shape)}")
+    if 0 in shape and math.prod(filter(None, shape)) >= 2**60:
+        raise OpError(f"{name}: the shape {list(shape)} is too large to index, though it is empty")
+
+
 class Builder(Generic[AttrsT]):
     """Records steps. Recordings are cached by structure, so whatever depends on a float attribute,
     a seed or a step count must come through `scalar` or `draws`, which read them on every run.
@@ -94,10 +101,6 @@ class Builder(Generic[AttrsT]):
         self._tensors = 0
 
     def tensor(self, dtype: str, shape: Sequence[int]) -> Tensor:
-        if len(shape) > MAX_RANK:
-            raise OpError(f"expected a rank of at most {MAX_RANK}, got {len(shape)}")
-        if 0 in shape and math.prod(filter(None, shape)) >= 2**60:
-            raise OpError(f"the shape {list(shape)} is too large to index, though it is empty")
         self._tensors += 1
         return Tensor(self._tensors - 1, dtype, tuple(shape))
 

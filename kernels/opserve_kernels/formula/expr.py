@@ -113,7 +113,8 @@ class Expr:
         if self.dtype in FLOATS and dtype not in FLOATS:
             raise TypeError(f"a formula converts {self.dtype} to {dtype}")
         if dtype in HALVES and self.dtype != "float32":
-            return _round_to_odd(self.to("float64")).to(dtype)
+            wide = _with_sticky_bit(self) if self.dtype == "int64" else self.to("float64")
+            return _round_to_odd(wide).to(dtype)
         return self.apply("convert", dtype=dtype)
 
 
@@ -142,6 +143,13 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def identity(x: Expr) -> Expr:
     return x
+
+
+def _with_sticky_bit(integer: Expr) -> Expr:
+    """An int64 as a float64. Past 2⁵³, one bit stands for the low 12, so no tie is invented."""
+    nearest, high = integer.to("float64"), integer >> 12 << 12
+    sticky = select(high.equals(integer), high, high | 1 << 11)
+    return select(abs(nearest) < 2.0**53, nearest, sticky.to("float64"))
 
 
 def _round_to_odd(wide: Expr) -> Expr:

@@ -16,7 +16,7 @@ from opserve_kernels.graph.model import GRAD_SUFFIX, Graph
 from opserve_kernels.graph.plan import Plan, make_plan
 from opserve_kernels.ops import OPS
 from opserve_kernels.record import Op
-from opserve_kernels.steps import Builder, Matmul, Step, Tensor
+from opserve_kernels.steps import Builder, Matmul, Step, Tensor, check_indexable
 
 CACHED_STEPS = 50_000  # over all cached programs; a step takes about a kilobyte
 _ENTRY_STEPS = 16  # what a cache entry costs beyond its steps
@@ -71,17 +71,17 @@ class _Lowering:
         )
 
     def _input(self, name: str, spec: Spec) -> Tensor:
-        try:
-            if name != f"{self._graph.backward}{GRAD_SUFFIX}":
-                self._refuse_gradient_name(name)
-            return self._builder.tensor(*spec)
-        except OpError as error:
-            subject = f"{self._graph.label(0)}: {name}" if self._graph.is_single_op else quote(name)
-            raise OpError(f"{subject}: {error}") from None
+        subject = f"{self._graph.label(0)}: {name}" if self._graph.is_single_op else quote(name)
+        if name != f"{self._graph.backward}{GRAD_SUFFIX}":
+            self._refuse_gradient_name(subject, name)
+        check_indexable(subject, spec.shape)
+        return self._builder.tensor(*spec)
 
-    def _refuse_gradient_name(self, name: str) -> None:
+    def _refuse_gradient_name(self, subject: str, name: str) -> None:
         if self._graph.backward is not None and name.endswith(GRAD_SUFFIX):
-            raise OpError(f"expected each value to be named once, but backward makes {quote(name)}")
+            raise OpError(
+                f"{subject}: expected each value to be named once, but backward makes {quote(name)}"
+            )
 
     def _add_node(self, index: int) -> None:
         node, label = self._graph.nodes[index], self._graph.label(index)
@@ -89,12 +89,12 @@ class _Lowering:
         outputs = self._lower(index, OPS[node.op], inputs)
         self._forward.append({**inputs, **outputs})
         for port, name in node.outputs:
-            try:
-                self._refuse_gradient_name(name)
-                if name in self._values:
-                    raise OpError(f"expected each value to be named once, got {quote(name)} again")
-            except OpError as error:
-                raise OpError(f"{label}: {port}: {error}") from None
+            self._refuse_gradient_name(f"{label}: {port}", name)
+            if name in self._values:
+                raise OpError(
+                    f"{label}: {port}: expected each value to be named once, "
+                    f"got {quote(name)} again"
+                )
             self._values[name] = outputs[port]
 
     def _lower(self, index: int, op: Op, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -81,6 +81,9 @@ class Gradients:
         for port in upstream:
             if f"{port}_grad" not in rule.inputs:
                 return _NoRule(f"{self._graph.label(index)} has no gradient rule through {port}")
+        for name, declared in rule.inputs.items():
+            if (dtype := available[name].dtype) not in declared.dtypes:
+                return _NoRule(f"{self._graph.label(index)} has no gradient rule for {dtype}")
         return self._lower(index, rule, {name: available[name] for name in rule.inputs})
 
     def _accumulate(self, name: str, gradient: Tensor | _NoRule) -> None:

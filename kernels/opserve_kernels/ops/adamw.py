@@ -37,7 +37,8 @@ def second_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
 
 
 def update(param: Expr, first: Expr, second: Expr, kept: Expr, rate: Expr, floor: Expr) -> Expr:
-    return fma(param, kept, -(first * rate / (second.sqrt() + floor)))
+    """Dividing first keeps the step from underflowing on its way to a normal size."""
+    return fma(first / (second.sqrt() + floor), -rate, param * kept)
 
 
 @op(

@@ -8,9 +8,9 @@ from opserve_kernels.steps import Builder, Tensor
 
 
 def surprise(logit: Expr, label: Expr, peak: Expr, log_total: Expr) -> Expr:
-    """-label·log softmax, in float64, where the gap between two float32 logits cannot overflow."""
-    gap = peak.to("float64") - logit.to("float64")
-    return select(label.equals(0), 0, label.to("float64") * (gap + log_total))
+    """-label·log softmax, in float64. Halved, the gap between two logits cannot overflow."""
+    half_gap = fma(logit.to("float64"), -0.5, peak.to("float64") * 0.5)
+    return select(label.equals(0), 0, label.to("float64") * 2 * fma(log_total, 0.5, half_gap))
 
 
 def surprise_grad(softmax: Expr, label: Expr, mass: Expr, loss_grad: Expr) -> Expr:
