@@ -10,6 +10,8 @@ from opserve_kernels.steps import CheckIndices, Map, Matmul, Parameter, Reduce, 
 # These bound a kernel's compile time, its arguments (4 KiB on a GPU) and the arrays it reads.
 MAX_STAGES = 16
 MAX_STREAMS = 10
+# A full kernel may end this many stages early, which is enough not to end inside an op.
+_MOST_SHED = 2
 
 
 class Read(NamedTuple):
@@ -32,10 +34,12 @@ class _Group:
     """Maps over the same number of elements. Their shapes may differ, since a flat index means the
     same to each, and a broadcast operand carries its own layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, maps: Sequence[Map] = ()) -> None:
         self.maps: dict[int, Map] = {}
         self.reads: dict[int, Tensor] = {}
         self.streams: set[Read | Parameter] = set()
+        for step in maps:
+            self.add(step)
 
     def has_room(self, step: Map) -> bool:
         streams = self.streams | self._streams_of(step)
@@ -48,6 +52,17 @@ class _Group:
         self.streams |= self._streams_of(step)
         self.reads.update((t.id, t) for t in step.reads if t.id not in self.maps)
         self.maps[step.out.id] = step
+
+    def split_before(self, step: Map, uses: Counter[int]) -> tuple["_Group", "_Group"]:
+        """A group to finish and one with room for `step`, cut where the fewest bytes are stored.
+        A cut between a mask and its use would cost a long chain memory that a short one saves."""
+        maps = list(self.maps.values())
+        late = range(len(maps), max(len(maps) - _MOST_SHED - 1, 0), -1)
+        cut = min(
+            (cut for cut in late if _Group(maps[cut:]).has_room(step)),
+            key=lambda cut: sum(maps[i].out.spec.nbytes for i in _stored(maps[:cut], uses)),
+        )
+        return _Group(maps[:cut]), _Group(maps[cut:])
 
     def launch(self, uses: Counter[int]) -> Launch:
         maps = list(self.maps.values())
@@ -67,8 +82,7 @@ class _Group:
             Stage(step.formula, tuple(number[source] for source in sources), step.out.dtype)
             for step, sources in zip(maps, arguments, strict=True)
         )
-        used_inside = Counter(tensor.id for step in maps for tensor in step.reads)
-        stored = [i for i, step in enumerate(maps) if uses[step.out.id] > used_inside[step.out.id]]
+        stored = _stored(maps, uses)
         return Launch(
             Kernel(tuple(operands.values()), stages, tuple(stored)),
             maps[0].out.size,
@@ -76,6 +90,12 @@ class _Group:
             tuple(self.reads.values()),
             tuple(maps[i].out for i in stored),
         )
+
+
+def _stored(maps: Sequence[Map], uses: Counter[int]) -> list[int]:
+    """The positions of the maps whose results are used outside them."""
+    used_inside = Counter(tensor.id for step in maps for tensor in step.reads)
+    return [i for i, step in enumerate(maps) if uses[step.out.id] > used_inside[step.out.id]]
 
 
 def _source(argument: Tensor | Parameter, out: Tensor) -> Read | Parameter:
@@ -102,9 +122,11 @@ def fuse(steps: Sequence[Step], wanted: set[int]) -> list[Task]:
             if group and tensor.id in group.maps and tensor.size != own_size:
                 finish(tensor.size)
         if isinstance(step, Map):
-            if step.out.size in open_groups and not open_groups[step.out.size].has_room(step):
-                finish(step.out.size)
-            open_groups.setdefault(step.out.size, _Group()).add(step)
+            size = step.out.size
+            if not open_groups.setdefault(size, _Group()).has_room(step):
+                full, open_groups[size] = open_groups[size].split_before(step, uses)
+                tasks.append(full.launch(uses))
+            open_groups[size].add(step)
         else:
             tasks.append(step)
     for size in list(open_groups):
