@@ -1,0 +1,47 @@
+import numpy as np
+
+from tests.ops.accuracy import WIDE, Near, computed_in, summed, within
+from tests.ops.record import Record, Refusal, Sample
+
+
+def shifted(x, axis):
+    return x - x.max(axis, keepdims=True, initial=-np.inf)
+
+
+def softmax(dtype, /, x, *, axis=-1):
+    gaps = shifted(x, axis)
+    total = summed(np.exp(gaps), (axis,), keepdims=True)
+    true = np.exp(gaps) / total.value
+    own_error = np.finfo(WIDE).eps * np.minimum(abs(gaps), 1e3)
+    error = within(dtype, true, true, 6).error + true * (total.error / total.value + own_error)
+    return Near(true, error + computed_in(dtype).smallest_normal)
+
+
+def softmax_grad(dtype, /, out, out_grad, *, axis=-1):
+    overlap = summed(out * out_grad, (axis,), keepdims=True)
+    size = abs(out) * np.maximum(abs(out_grad), abs(out * out_grad).sum(axis, keepdims=True))
+    true = within(dtype, out * (out_grad - overlap.value), size, 3)
+    return Near(true.value, true.error + abs(out) * overlap.error)
+
+
+def _samples(*names):
+    return [Sample(dict.fromkeys(names, (4, 6, 3)), {"axis": axis}) for axis in (0, -2)]
+
+
+REFUSALS = [Refusal("axis", {}, {"axis": axis}) for axis in (2, -3, [0], None)]
+SOFTMAX = Record(
+    softmax,
+    samples=_samples("x"),
+    refusals=[*REFUSALS, Refusal("axis", {"x": ()})],
+    least_rank=1,
+    elementwise=False,
+)
+SOFTMAX_GRAD = Record(
+    softmax_grad,
+    ["x_grad"],
+    samples=_samples("out", "out_grad"),
+    refusals=[*REFUSALS, Refusal("out_grad", {"out_grad": (5,)})],
+    values={"out": lambda draws: abs(np.tanh(draws))},
+    least_rank=1,
+    elementwise=False,
+)
