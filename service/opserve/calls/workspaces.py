@@ -98,14 +98,13 @@ class Workspaces:
         self, workspace_id: str, caller: Caller, if_version: int | None = None
     ) -> AsyncIterator[OpenWorkspace]:
         """Requests to one workspace take turns."""
+        self._pool.check_reachable()
         stem = workspace_id.rpartition("-")[0]
         if not workspace_id.isascii() or not hmac.compare_digest(
             workspace_id, self._signed(stem, caller.owner)
         ):
             raise unknown_workspace()
-        worker = await self._pool.find(_incarnation(workspace_id))
-        if worker is None:
-            raise ProblemError("workspace_lost", LOST)
+        worker = await self._worker_of(workspace_id)
         known = self._remembered.pop(workspace_id, None) or _Remembered()
         self._remembered[workspace_id] = known
         if len(self._remembered) > MAX_REMEMBERED:
@@ -127,8 +126,7 @@ class Workspaces:
             )
             space = OpenWorkspace(workspace_id, worker, self._pool, caller, None, None)
             try:
-                await space.ask(jobs.Create(workspace_id, ttl))
-                await self._count(space)
+                await self._make_and_count(space, ttl)
             except ProblemError as problem:
                 if problem.code != "workspace_lost":
                     raise
@@ -142,10 +140,11 @@ class Workspaces:
             await asyncio.sleep(0.02)
         return min(ready, key=lambda w: (w.usage.workspaces, w.usage.workspace_bytes, w.load))
 
-    async def _count(self, space: OpenWorkspace) -> None:
+    async def _make_and_count(self, space: OpenWorkspace, ttl: float) -> None:
         """It is made before it is counted, so that no search finds a counted one missing."""
         pool, caller, is_counted = self._pool, space.caller, False
         try:
+            await space.ask(jobs.Create(space.id, ttl))
             while counted := await pool.claim_workspace(caller.owner, space.id, self._limit):
                 if not (missing := await self._find_missing(counted, caller)):
                     raise ProblemError(
@@ -163,13 +162,21 @@ class Workspaces:
         missing: list[str] = []
         for incarnation in set(map(_incarnation, counted)):
             own = [workspace for workspace in counted if _incarnation(workspace) == incarnation]
-            if await self._pool.find(incarnation) is None:
+            try:
+                await self._worker_of(own[0])
+                placement = Placement(incarnation=incarnation)
+                ticket = Ticket(jobs.FindMissing(own), placement, caller.arena, caller.owner)
+                missing += (await caller.submit(self._pool, ticket)).answer.missing
+            except ProblemError as problem:
+                if problem.code != "workspace_lost":
+                    raise
                 missing += own
-                continue
-            placement = Placement(incarnation=incarnation)
-            ticket = Ticket(jobs.FindMissing(own), placement, caller.arena, caller.owner)
-            missing += (await self._pool.submit(ticket)).answer.missing
         return missing
+
+    async def _worker_of(self, workspace_id: str) -> WorkerHandle:
+        if (worker := await self._pool.find(_incarnation(workspace_id))) is None:
+            raise ProblemError("workspace_lost", LOST)
+        return worker
 
     async def delete(self, workspace_id: str, caller: Caller, if_version: int | None) -> None:
         async with self.open(workspace_id, caller, if_version) as space:

@@ -43,14 +43,19 @@ class Pool(ABC):
     def is_ready(self) -> bool:
         return any(worker.state == "ready" for worker in self.workers)
 
+    def check_reachable(self) -> None:  # noqa: B027
+        """Raise a 503 while nothing is known of the workers, or of the secret."""
+
     def check_device(self, device: str) -> None:
         if device != "auto" and not any(worker.fits(device) for worker in self.workers):
             devices = ", ".join(dict.fromkeys(["auto", *(w.device for w in self.workers)]))
             raise invalid(f"device: expected one that this service has ({devices}), got {device}")
 
-    def candidates(self, device: str) -> list[WorkerHandle]:
+    def candidates(self, device: str, suspect_node: str | None = None) -> list[WorkerHandle]:
         """The ready workers that fit. `auto` means the GPUs while any is healthy."""
         ready = [w for w in self.workers if w.state == "ready" and w.fits(device)]
+        if suspect_node:  # if it has died, its other workers may not have been missed yet
+            ready = [worker for worker in ready if worker.node != suspect_node] or ready
         return [worker for worker in ready if worker.device != "cpu"] or ready
 
     def unavailable(self, device: str) -> ProblemError | None:
@@ -88,7 +93,7 @@ class Pool(ABC):
                 ticket.fail("workspace_lost", LOST)
         elif ticket.workers_lost > 1:
             ticket.fail("internal", "two workers died while running this call")
-        elif ready := self.candidates(device):
+        elif ready := self.candidates(device, ticket.suspect_node):
             min(ready, key=lambda worker: worker.load).accept(ticket)
         elif problem := self.unavailable(device):
             ticket.fail(problem.code, problem.detail)

@@ -16,12 +16,15 @@ AHEAD_JOBS = 16
 
 
 class WorkerHandle(ABC):
+    least_ahead = 1  # jobs that are sent whatever they cost
+
     def __init__(self, worker_id: str, device: str) -> None:
         self.id = worker_id
         self.device = device
         self.state: State = "starting"
         self.hello: Hello | None = None
         self.pid: int | None = None
+        self.node = ""
         self.incarnation: str | None = None
         self.restarts = 0
         self.reason = ""  # why it last ended
@@ -69,14 +72,20 @@ class WorkerHandle(ABC):
         tickets = list(self.sent)
         if tickets:
             tickets[0].workers_lost += 1
+            tickets[0].suspect_node = self.node
         for ticket in tickets:
             ticket.arena.release()
         self.sent.clear()
         self._sent_cost = 0
         return tickets + [self.queue.pop() for _ in range(len(self.queue))]
 
+    def _has_room(self) -> bool:
+        return len(self.sent) < (
+            AHEAD_JOBS if self._sent_cost < AHEAD_SECONDS else self.least_ahead
+        )
+
     def _send_ahead(self) -> None:
-        while self.queue and self._sent_cost < AHEAD_SECONDS and len(self.sent) < AHEAD_JOBS:
+        while self.queue and self._has_room():
             ticket = self.queue.pop()
             if ticket.outcome.done():
                 continue

@@ -10,6 +10,13 @@ from opserve.pool.handle import WorkerHandle
 STUCK_SECONDS = 30
 STUCK_FACTOR = 100
 STABLE_SECONDS = 5
+# Silence is counted in the watcher's ticks, so that a stalled watcher blames no worker.
+SILENT_TICKS = 10
+STARTING_TICKS = 240
+
+
+def patience(cost: float) -> float:
+    return STUCK_SECONDS + STUCK_FACTOR * cost
 
 
 class Backoff:
@@ -41,4 +48,4 @@ class Overrun:
         if job is None or job != self._watched:
             self._watched, self._since = job, time.monotonic()
             return False
-        return time.monotonic() - self._since > STUCK_SECONDS + STUCK_FACTOR * worker.sent[0].cost
+        return time.monotonic() - self._since > patience(worker.sent[0].cost)

@@ -11,7 +11,7 @@ from typing import Any
 from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
-from opserve.pool.health import Backoff, Overrun
+from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, Backoff, Overrun
 from opserve.pool.ledger import Ledger
 from opserve.pool.process import Process
 from opserve.pool.ticket import Ticket
@@ -23,10 +23,6 @@ from opserve_kernels.backends.cuda.compiler import INSTALL_HINT
 from opserve_kernels.host import usable_cores
 
 logger = logging.getLogger(__name__)
-
-# Silence is counted in the watcher's ticks, so that a stalled front end blames no worker.
-SILENT_TICKS = 10
-STARTING_TICKS = 240
 
 
 class LocalWorker(WorkerHandle):

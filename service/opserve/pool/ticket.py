@@ -37,6 +37,7 @@ class Ticket:
     outputs: Mapping[str, HostArray] = field(default_factory=dict)
     cost: float = LEAST_COST  # an estimate, in seconds
     workers_lost: int = 0
+    suspect_node: str | None = None  # where it lost one
 
     def __post_init__(self) -> None:
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()

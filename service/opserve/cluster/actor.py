@@ -1,0 +1,92 @@
+"""A worker as a Ray actor. Ray restarts it empty, and the keeper says when to open its device."""
+
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+import ray
+
+from opserve.cluster.messages import Pulse
+from opserve.pool.health import patience
+from opserve.version import VERSION
+from opserve.worker.jobs import Answer, Hello, Job, WorkerConfig
+from opserve.worker.runner import Runner
+from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
+from opserve_kernels.errors import BackendError, DeviceLostError
+from opserve_kernels.host import usable_cores
+
+Results = tuple[Answer, dict[str, HostArray]]
+
+
+class Worker:
+    """`start` and `run` take turns on one thread. The rest answer meanwhile, on another."""
+
+    def __init__(self) -> None:
+        self._incarnation = secrets.token_hex(6)
+        self._runner: Runner | None = None
+        self._running: tuple[float, float] | None = None  # since when, and at what cost
+        self._has_worked = False
+        self._stopped: deque[str] = deque(maxlen=256)  # a stop may come before its job, or after
+
+    def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
+        """Its greeting and its node, or why it cannot work."""
+        if version != VERSION:
+            return f"its node has opserve {VERSION}, and the pool {version}"
+        if self._runner is None:  # a keeper that has restarted asks again
+            threads = min(config.threads or usable_cores(), usable_cores())
+            try:
+                self._runner = Runner(config._replace(threads=threads))
+            except (BackendError, DeviceLostError) as error:
+                return str(error)
+        return self._runner.hello, ray.get_runtime_context().get_node_id()
+
+    def run(
+        self,
+        incarnation: str,
+        name: str,
+        cost: float,
+        job: Job,
+        inputs: Mapping[str, tuple[HostArray, str]],
+        wanted: Mapping[str, tuple[int, str]],
+    ) -> Results | None:
+        """Tensors travel as bytes, since pickle copies bfloat16. None: that life has ended."""
+        if incarnation != self._incarnation or self._runner is None:
+            return None
+        self._running = time.monotonic(), cost
+        try:
+            # Ray aligns only the arrays that go through its object store.
+            given = {
+                key: np.require(data.view(NUMPY_DTYPES[dtype]), requirements="A")
+                for key, (data, dtype) in inputs.items()
+            }
+            outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
+            answer = self._runner.answer(job, given, outputs, lambda: name in self._stopped)
+        except DeviceLostError:
+            os._exit(1)  # a broken CUDA context can hang an orderly exit
+        finally:
+            self._running, self._has_worked = None, True
+        if answer.problem or answer.is_stale:
+            return answer, {}
+        return answer, {key: array.view(np.uint8) for key, array in outputs.items()}
+
+    @ray.method(concurrency_group="control")
+    def pulse(self) -> Pulse:
+        if self._runner is None:
+            return Pulse(self._incarnation)
+        since, cost = self._running or (time.monotonic(), 0)
+        busy = time.monotonic() - since
+        usage = self._runner.usage()
+        return Pulse(self._incarnation, usage, busy, busy > patience(cost), self._has_worked)
+
+    @ray.method(concurrency_group="control")
+    def stop(self, name: str) -> None:
+        self._stopped.append(name)
+
+    @ray.method(concurrency_group="control")
+    def end(self, incarnation: str) -> None:
+        """Unlike `ray.kill`, this cannot hit the next life by mistake."""
+        if incarnation == self._incarnation:
+            os._exit(1)

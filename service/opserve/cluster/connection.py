@@ -1,0 +1,71 @@
+"""Connect to a Ray cluster, and name the pool's actors on it."""
+
+import contextlib
+import logging
+import socket
+import time
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import AuthenticationError
+
+from opserve.problems import StartError
+from opserve.worker.environment import WORKER_ENVIRONMENT
+from opserve_kernels.errors import quote
+
+NAMESPACE = "opserve"
+KEEPER = "keeper"
+ACTOR_OPTIONS = {
+    "namespace": NAMESPACE,
+    "lifetime": "detached",
+    "get_if_exists": True,
+    "max_restarts": -1,
+    "enable_task_events": False,
+    # Actors inherit the environment of `ray start`, which may be a front end's too.
+    "runtime_env": {
+        "env_vars": {**WORKER_ENVIRONMENT, "OPSERVE_API_KEYS": "", "OPSERVE_API_KEY": ""}
+    },
+}
+
+
+class UnreachableError(StartError):
+    """It may be there later."""
+
+
+def connect(address: str) -> None:
+    """Ray would take minutes to give up on a closed port, so that is tried first."""
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port):  # to Ray, some other forms mean "start a new cluster"
+        raise StartError(f"--ray-address: expected the head's HOST:PORT, got {quote(address)}")
+    try:
+        socket.create_connection((host, port), timeout=3).close()
+        ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.CRITICAL)
+    except AuthenticationError:
+        raise StartError(
+            f"the Ray cluster at {address} did not accept this process; "
+            "set RAY_AUTH_MODE and RAY_AUTH_TOKEN as on its head"
+        ) from None
+    except OSError as error:
+        cause = error.strerror or str(error).partition("\n")[0]
+        raise UnreachableError(f"the Ray cluster at {address} is unreachable: {cause}") from None
+    except RuntimeError as error:
+        raise UnreachableError(
+            f"cannot join the Ray cluster at {address}, which needs a node on this machine "
+            f"(`ray start --address`) and the same Ray and Python: {' '.join(str(error).split())}"
+        ) from None
+
+
+def stop_actors() -> list[str]:
+    """The keeper goes first, or it would replace the workers. It may add one as it dies."""
+    stopped: dict[str, None] = {}
+    while names := [str(name) for name in ray.util.list_named_actors()]:
+        for name in sorted(names, key=lambda name: (name != KEEPER, name)):
+            with contextlib.suppress(ValueError):  # it has just gone
+                ray.kill(ray.get_actor(name))
+                stopped[name] = None
+        time.sleep(0.5)
+    return list(stopped)

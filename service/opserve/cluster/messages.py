@@ -1,0 +1,104 @@
+"""What a front end, its relay, the keeper and the workers tell each other."""
+
+from typing import NamedTuple
+
+from opserve.pool.handle import State
+from opserve.worker.jobs import Answer, Hello, Usage
+
+
+class Plan(NamedTuple):
+    """The settings that shape the pool. The front end that starts it decides them."""
+
+    device: str
+    cpu_backend: str | None
+    cpu_workers: int | None
+    threads: int | None
+    max_workspace_bytes: int | None
+
+
+class Pulse(NamedTuple):
+    incarnation: str
+    usage: Usage = Usage()
+    busy_seconds: float = 0  # that the present job has taken so far
+    is_stuck: bool = False
+    has_worked: bool = False
+
+
+class Status(NamedTuple):
+    id: str
+    device: str
+    state: State = "starting"
+    hello: Hello | None = None
+    node: str = ""
+    pulse: Pulse | None = None  # only while it is ready
+    restarts: int = 0
+    reason: str = ""  # why it last ended
+
+
+# From a front end to its relay. A lane carries jobs, in order, to one life of one worker.
+
+
+class Open(NamedTuple):
+    lane: int
+    worker: str
+    incarnation: str
+
+
+class Route(NamedTuple):
+    """Says where the order that follows it goes."""
+
+    lane: int
+    job: int
+    cost: float
+
+
+class Stop(NamedTuple):
+    lane: int
+    job: int
+
+
+class Close(NamedTuple):
+    lane: int
+
+
+class Ask(NamedTuple):
+    """Call one of the keeper's methods."""
+
+    number: int
+    method: str
+    arguments: tuple[object, ...]
+
+
+# From a relay to its front end.
+
+
+class Joined(NamedTuple):
+    cluster: str
+    secret: bytes
+    plan: Plan
+
+
+class NotJoined(NamedTuple):
+    reason: str
+    is_refusal: bool = False  # waiting will not cure it
+
+
+class Opened(NamedTuple):
+    lane: int
+
+
+class Answered(NamedTuple):
+    lane: int
+    answer: Answer
+
+
+class Closed(NamedTuple):
+    """The relay will never again touch the memory of this lane's jobs."""
+
+    lane: int
+
+
+class Told(NamedTuple):
+    number: int
+    value: object
+    has_failed: bool = False

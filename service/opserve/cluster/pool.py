@@ -1,0 +1,243 @@
+"""The pool of Ray actors that any number of front ends share."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+from collections.abc import Coroutine, Sequence
+from itertools import count
+from typing import Any
+
+from opserve.cluster import messages
+from opserve.cluster.remote import RemoteWorker
+from opserve.memory import SharedMemory
+from opserve.pool.base import LOST, Pool
+from opserve.pool.handle import WorkerHandle
+from opserve.pool.health import SILENT_TICKS, STARTING_TICKS
+from opserve.pool.process import Process
+from opserve.pool.ticket import Ticket
+from opserve.problems import ProblemError, StartError
+from opserve.settings import Settings
+from opserve.version import VERSION
+from opserve.worker import jobs
+from opserve.worker.link import HEARTBEAT_SECONDS
+
+logger = logging.getLogger(__name__)
+
+REJOIN_SECONDS = 2
+FIND_SECONDS = 15  # longer than the keeper takes to give up on a silent worker
+_UNREACHABLE = "the Ray cluster's pool is unreachable just now"
+_UNKNOWN = (
+    "workspace: contact with its worker was lost, so this change may or may not have been made"
+)
+
+
+class RayPool(Pool):
+    def __init__(self, settings: Settings, memory: SharedMemory) -> None:
+        super().__init__()
+        quota = settings.max_workspace_bytes and int(settings.max_workspace_bytes)
+        self._plan = messages.Plan(
+            settings.device, settings.cpu_backend, settings.cpu_workers, settings.threads, quota
+        )
+        self._address = settings.ray_address
+        self._memory = memory
+        self._relay: Process | None = None
+        self._joined: messages.Joined | None = None  # through the present relay
+        self._last_cluster: str | None = None
+        self._failure: messages.NotJoined | None = None
+        self._has_roster = False
+        self._silent_ticks = 0
+        self._remote: dict[str, RemoteWorker] = {}
+        self._asked: dict[int, asyncio.Future[messages.Told | None]] = {}
+        self._numbers = count()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """An unreachable cluster is no error, since it may only be starting too."""
+        loop = asyncio.get_running_loop()
+        self._memory.on_close = lambda number: loop.call_soon_threadsafe(self._forget, number)
+        self._spawn(self._keep_relay())
+        self._spawn(self._watch())
+        while not self._failure and not (
+            self._has_roster and all(worker.state != "starting" for worker in self.workers)
+        ):
+            await asyncio.sleep(0.05)
+        if self._failure and self._failure.is_refusal:
+            raise StartError(self._failure.reason)
+
+    async def stop(self) -> None:
+        """The workers and their workspaces stay, for the other front ends and the next."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def check_reachable(self) -> None:
+        if not self._has_roster:
+            raise ProblemError("unavailable", _UNREACHABLE)
+
+    def check_device(self, device: str) -> None:
+        """A kind of device that the pool is meant to have is not a mistake, only absent."""
+        self.check_reachable()
+        plan = self._joined.plan if self._joined else self._plan
+        has_cpus = plan.device != "cuda" if plan.cpu_workers is None else plan.cpu_workers > 0
+        if not (has_cpus if device == "cpu" else device == plan.device):
+            super().check_device(device)
+
+    async def find(self, incarnation: str) -> WorkerHandle | None:
+        """Only the keeper can say that a life has ended: this front end may merely be cut off."""
+        for _ in range(FIND_SECONDS * 10):
+            if worker := self._living(incarnation):
+                return worker
+            roster = await self._refresh()
+            if not any(s.pulse and s.pulse.incarnation == incarnation for s in roster):
+                return None
+            await asyncio.sleep(0.1)
+        raise ProblemError("unavailable", "workspace: its worker is unreachable just now")
+
+    async def claim_workspace(self, owner: str, workspace: str, limit: int) -> list[str] | None:
+        counted: list[str] | None = await self._ask("claim", self._blind(owner), workspace, limit)
+        return counted
+
+    async def release_workspaces(self, owner: str, workspaces: Sequence[str]) -> None:
+        with contextlib.suppress(ProblemError):  # the ledger may list too many
+            await self._ask("release", self._blind(owner), workspaces)
+
+    def _blind(self, owner: str) -> str:
+        """An owner is a key's plain hash, which could be looked up."""
+        return hmac.digest(self.secret, owner.encode(), "sha256").hex()
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _present_relay(self) -> Process:
+        if self._relay is None or self._joined is None:
+            raise ProblemError("unavailable", _UNREACHABLE)
+        return self._relay
+
+    def _forget(self, buffer: int) -> None:
+        if self._relay is not None:
+            self._relay.forget(buffer)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        number = next(self._numbers)
+        self._present_relay().write(messages.Ask(number, method, arguments))
+        self._asked[number] = asyncio.get_running_loop().create_future()
+        try:
+            told = await self._asked[number]
+        finally:
+            del self._asked[number]
+        if told is None or told.has_failed:
+            raise ProblemError("unavailable", _UNREACHABLE)
+        return told.value
+
+    async def _refresh(self) -> list[messages.Status]:
+        roster: list[messages.Status] = await self._ask("roster")
+        self._present_relay()  # it may have died since it answered
+        self._has_roster, self._silent_ticks = True, 0
+        for status in roster:
+            if status.id not in self._remote:
+                self._remote[status.id] = RemoteWorker(status, self._present_relay)
+            self._remote[status.id].update(status)
+        for name in self._remote.keys() - {status.id for status in roster}:
+            self._remote[name].close()
+            if self._remote[name].lane is None:
+                del self._remote[name]
+        self.workers = list(self._remote.values())
+        self.reschedule()
+        return roster
+
+    async def _poll(self) -> None:
+        with contextlib.suppress(ProblemError):
+            await self._refresh()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silent_ticks += 1
+            limit = SILENT_TICKS if self._has_roster else STARTING_TICKS
+            if self._relay is not None and self._silent_ticks > limit:
+                self._relay.kill()
+            elif self._joined:
+                self._spawn(self._poll())
+
+    async def _keep_relay(self) -> None:
+        """Every failure of the cluster is met in one way: with a new relay, which joins afresh."""
+        while True:
+            self._silent_ticks = 0
+            config = (self._address, VERSION, self._plan, self._last_cluster)
+            with contextlib.suppress(OSError):
+                self._relay = Process(config, self._on_message, "opserve.cluster.relay")
+                await self._relay.run()
+            if self._failure is None:
+                self._note(messages.NotJoined(f"lost the Ray cluster at {self._address}"))
+            self._relay, self._joined, self._has_roster = None, None, False
+            for reply in self._asked.values():
+                if not reply.done():
+                    reply.set_result(None)
+            for worker in self._remote.values():
+                worker.state, worker.incarnation, worker.pid = "failed", None, None
+            for worker in self._remote.values():
+                self._take_back(worker)
+            await asyncio.sleep(REJOIN_SECONDS)
+
+    def _note(self, failure: messages.NotJoined) -> None:
+        is_fatal = failure.is_refusal and self._failure is None and self._last_cluster is None
+        if failure != self._failure and not is_fatal:
+            logger.warning("calls get 503 for now: %s", failure.reason)
+        self._failure, self._silent_ticks = failure, 0
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case messages.Answered(lane, answer):
+                self._on_lane(lane).receive(answer)
+            case messages.Told(number):
+                if (reply := self._asked.get(number)) and not reply.done():
+                    reply.set_result(message)
+            case messages.Opened(lane):
+                for worker in self._remote.values():
+                    if worker.lane == lane:  # it may have been closed first
+                        worker.on_opened()
+                self.reschedule()
+            case messages.Closed(lane):
+                self._take_back(self._on_lane(lane))
+            case messages.NotJoined():
+                self._note(message)
+            case messages.Joined(cluster, secret, plan):
+                if self._failure:
+                    logger.info("joined the pool at %s", self._address)
+                if plan != self._plan:
+                    logger.warning("the pool keeps the settings it began with: %s", plan._asdict())
+                self._joined, self._last_cluster, self._failure = message, cluster, None
+                self.secret = secret
+                self._spawn(self._poll())
+
+    def _on_lane(self, lane: int) -> RemoteWorker:
+        return next(worker for worker in self._remote.values() if worker.lane == lane)
+
+    def _take_back(self, worker: RemoteWorker) -> None:
+        worker.on_closed()
+        sent, stateless = set(worker.sent), []
+        for ticket in worker.take_back_all():
+            if (incarnation := ticket.placement.incarnation) is None:
+                stateless.append(ticket)
+            else:
+                self._spawn(self._settle(ticket, incarnation, was_sent=ticket in sent))
+        self.reschedule(stateless)
+
+    async def _settle(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
+        """If the worker may still live, a change that was sent to it must not be made twice."""
+        job = ticket.job
+        is_change = isinstance(job, jobs.Delete) or (isinstance(job, jobs.Run) and bool(job.keep))
+        problem = None
+        try:
+            if await self.find(incarnation) is None:
+                ticket.fail("workspace_lost", LOST)
+        except ProblemError as error:
+            problem = error
+        if was_sent and is_change:
+            ticket.fail("deadline_exceeded", _UNKNOWN)
+        elif problem:
+            ticket.fail(problem.code, problem.detail)
+        self.reschedule([ticket])

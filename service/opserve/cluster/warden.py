@@ -1,0 +1,110 @@
+"""The keeper's watch over one worker. Ray restarts a dead actor, but cannot tell a hung one."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
+
+from opserve.cluster.actor import Worker
+from opserve.cluster.connection import ACTOR_OPTIONS
+from opserve.cluster.layout import Post
+from opserve.cluster.messages import Pulse, Status
+from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, Backoff
+from opserve.version import VERSION
+from opserve.worker.link import HEARTBEAT_SECONDS
+
+T = TypeVar("T")
+
+_WORKER: Any = ray.remote(concurrency_groups={"control": 1})(Worker)
+
+
+async def _within(ticks: int, reply: Awaitable[T]) -> T:
+    future = asyncio.ensure_future(reply)
+    try:
+        for _ in range(ticks):
+            await asyncio.wait([future], timeout=HEARTBEAT_SECONDS)
+            if future.done():
+                return future.result()
+        raise TimeoutError
+    finally:
+        future.cancel()
+
+
+class Warden:
+    def __init__(self, worker_id: str, post: Post) -> None:
+        self.status = Status(worker_id, post.device)
+        self.down_since = time.monotonic()
+        self._post = post
+        self._actor: Any = None
+        self._incarnation: str | None = None
+        self._backoff = Backoff()
+        self._was_useful = False
+        self._task = asyncio.create_task(self._supervise())
+
+    async def retire(self) -> None:
+        self._task.cancel()
+        if self._actor is not None:
+            await asyncio.to_thread(ray.kill, self._actor)
+
+    async def _supervise(self) -> None:
+        while True:
+            self._was_useful, is_silent = False, False
+            try:
+                reason = await self._live()
+            except TimeoutError:
+                reason, is_silent = "it stopped answering", True
+            except ActorUnavailableError:
+                reason = "its process or its node died"
+            except RayError as error:
+                reason = str(error).strip().splitlines()[-1]
+                if isinstance(error, ActorDiedError):
+                    self._actor = None  # to be looked up, or made again if Ray has given up
+            delay = self._backoff.after_death(was_useful=self._was_useful)
+            status = self.status
+            hopeless = status.hello is None or self._backoff.is_crash_looping
+            self.down_since = time.monotonic()
+            self.status = status._replace(
+                state="failed" if hopeless else "starting", pulse=None, reason=reason
+            )
+            if is_silent:
+                with contextlib.suppress(RayError, ValueError):
+                    await asyncio.to_thread(ray.kill, self._actor, no_restart=False)
+            await asyncio.sleep(delay)
+            self.status = self.status._replace(restarts=status.restarts + 1)
+
+    async def _live(self) -> str:
+        """See the worker through one life, and say how that ended."""
+        if self._actor is None:
+            options = {**ACTOR_OPTIONS, **self._post.options, "name": self.status.id}
+            self._actor = await asyncio.to_thread(_WORKER.options(**options).remote)
+        self._incarnation = await self._next_incarnation()
+        started = await _within(
+            STARTING_TICKS, self._actor.start.remote(VERSION, self._post.config)
+        )
+        if isinstance(started, str):
+            return started
+        hello, node = started
+        self._backoff.ready_since = time.monotonic()
+        while True:
+            pulse: Pulse = await _within(SILENT_TICKS, self._actor.pulse.remote())
+            if pulse.incarnation != self._incarnation:
+                return "its process died"
+            if pulse.is_stuck:
+                return "a job ran far longer than it could need"
+            self._was_useful = pulse.has_worked
+            self.status = self.status._replace(state="ready", hello=hello, node=node, pulse=pulse)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _next_incarnation(self) -> str:
+        """A life that has been called lost must not come back, so it is ended if it answers."""
+        while True:
+            with contextlib.suppress(ActorUnavailableError):
+                pulse: Pulse = await _within(STARTING_TICKS, self._actor.pulse.remote())
+                if pulse.incarnation != self._incarnation:
+                    return pulse.incarnation
+                self._actor.end.remote(pulse.incarnation)
+            await asyncio.sleep(0.1)

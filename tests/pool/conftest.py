@@ -1,0 +1,84 @@
+"""These tests run on local processes, and again on Ray when tests/cluster isolates them."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bench.private_cluster import Cluster, is_isolated
+from tests.cluster.helpers import front_end, stop_pool
+from tests.pool.faults import Faults, ready_pids, wait_for_jobs
+from tests.support.server import Server
+
+LIMITS = ("--threads", 1, "--max-workspaces", 4, "--max-result-bytes", "1TiB")
+KEYS = {"OPSERVE_API_KEYS": "first,second"}
+
+
+@pytest.fixture(scope="package")
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="package")
+def start_pool(faults):
+    """Gives a context manager for a server with that many workers."""
+    if not is_isolated():
+        environment = {**faults.environment, **KEYS}
+        yield lambda workers: Server("--cpu-workers", workers, *LIMITS, env=environment)
+        return
+
+    @contextlib.contextmanager
+    def on_ray(workers):
+        with front_end(cluster, "--cpu-workers", workers, *LIMITS, env=KEYS) as server:
+            yield server
+        stop_pool(cluster)
+
+    with Cluster(faults.environment) as cluster:
+        cluster.add_head()
+        cluster.add_node()
+        yield on_ray
+
+
+@pytest.fixture(scope="module")
+def _module_pool(start_pool, request):
+    with start_pool(request.module.WORKERS) as server:
+        yield server
+
+
+@pytest.fixture
+def pool(_module_pool, faults, request):
+    """A server whose workers, as many as the module's WORKERS, are all ready and idle."""
+    ready_pids(_module_pool, request.module.WORKERS)
+    yield _module_pool
+    faults.reset()
+    wait_for_jobs(_module_pool, 0)
+
+
+@pytest.fixture
+def pids(pool):
+    return [worker["pid"] for worker in pool.workers()]
+
+
+@pytest.fixture
+def begin(pool, faults):
+    """Posts a graph, and returns the future of its reply."""
+    with ThreadPoolExecutor(32) as threads:
+        yield lambda graph, **options: threads.submit(
+            pool.http.post, "/graph", json=graph, **options
+        )
+        faults.reset()
+
+
+@pytest.fixture
+def make_workspace(pool):
+    made = []
+
+    def make(**fields):
+        reply = pool.http.post("/workspaces", json=fields)
+        assert reply.status_code == 201, reply.text
+        made.append(reply.json()["id"])
+        return made[-1]
+
+    yield make
+    for workspace in made:
+        pool.http.delete(f"/workspaces/{workspace}")
