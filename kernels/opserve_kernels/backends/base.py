@@ -46,16 +46,8 @@ class Backend(ABC):
     @abstractmethod
     def matmul(self, step: Matmul, a: Array, b: Array, out: Array) -> None: ...
 
-    def reduce(self, step: Reduce, source: Array, out: Array) -> None:
-        """Written once, against the interface that NumPy and CuPy share."""
-        shaped = source.reshape(step.reads[0].shape)
-        target = out.reshape(step.out.shape)
-        if step.reduction == "sum":
-            shaped.sum(axis=step.axes, dtype="float64", keepdims=True, out=target)
-        elif step.reduction == "max":
-            shaped.max(axis=step.axes, keepdims=True, out=target)
-        else:
-            shaped.argmax(axis=step.axes[0], keepdims=True, out=target)
+    @abstractmethod
+    def reduce(self, step: Reduce, source: Array, out: Array) -> None: ...
 
     def finish(self) -> None:  # noqa: B027
         """Wait for all work that was started."""

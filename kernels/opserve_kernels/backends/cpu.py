@@ -1,40 +1,27 @@
 """What the two CPU back ends share: host memory, and matrix products through BLAS."""
 
 import functools
+import operator
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
-from threadpoolctl import LibController, ThreadpoolController
 
+from opserve_kernels.backends import blas
 from opserve_kernels.backends.base import Backend
 from opserve_kernels.dtypes import DTYPE_NAMES, HALVES, ITEM_BYTES, NUMPY_DTYPES, HostArray
 from opserve_kernels.formula.expr import identity
-from opserve_kernels.formula.kernel import Kernel, Operand, Stage
+from opserve_kernels.formula.kernel import Kernel, Operand, Stage, broadcast_layout
 from opserve_kernels.host import private_memory, usable_memory
 from opserve_kernels.steps import Matmul, Reduce
 
 CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14
+THIN = 32  # with no more rows or columns than this, a product's time goes to reading its operand
 
 
 @functools.cache
-def _blas_libraries() -> list[LibController]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-@contextmanager
-def blas_threads(count: int) -> Iterator[None]:
-    """The setting belongs to the whole process, so it is put back afterwards."""
-    changed = [(lib, lib.num_threads) for lib in _blas_libraries() if lib.num_threads != count]
-    for library, _ in changed:
-        library.set_num_threads(count)
-    try:
-        yield
-    finally:
-        for library, original in changed:
-            library.set_num_threads(original)
+def _conversion(source: str, target: str) -> Kernel:
+    return Kernel((Operand("dense", source),), (Stage(identity, (0,), target),), (0,))
 
 
 class CpuBackend(Backend):
@@ -66,28 +53,54 @@ class CpuBackend(Backend):
         target[:] = source
 
     def reduce(self, step: Reduce, source: HostArray, out: HostArray) -> None:
+        shaped, target = source.reshape(step.reads[0].shape), out.reshape(step.out.shape)
         with np.errstate(all="ignore"):
-            super().reduce(step, source, out)
+            if step.reduction == "sum":
+                shaped.sum(axis=step.axes, dtype=np.float64, keepdims=True, out=target)
+            elif step.reduction == "max":
+                shaped.max(axis=step.axes, keepdims=True, out=target)
+            else:
+                shaped.argmax(axis=step.axes[0], keepdims=True, out=target)
 
     def matmul(self, step: Matmul, a: HostArray, b: HostArray, out: HostArray) -> None:
-        if step.out.dtype in HALVES:
-            wide = self.empty("float32", out.size)
-            widened = (self._convert(x, self.empty("float32", x.size)) for x in (a, b))
-            self._multiply(step, *widened, out=wide)
-            self._convert(wide, out)
-        else:
-            self._multiply(step, a, b, out=out)
-
-    def _multiply(self, step: Matmul, *operands: HostArray, out: HostArray) -> None:
+        if step.inner == 1:
+            self._outer_product(a, b, out)
+            return
         left, right = (
             array.reshape(tensor.shape).T if transposed else array.reshape(tensor.shape)
-            for array, tensor, transposed in zip(operands, step.reads, step.transposed, strict=True)
+            for array, tensor, transposed in zip((a, b), step.reads, step.transposed, strict=True)
         )
-        with blas_threads(self.threads), np.errstate(all="ignore"):
-            np.matmul(left, right, out=out.reshape(step.out.shape))
+        if step.out.dtype in HALVES:
+            wide = self.empty("float32", out.size)
+            self._multiply_halves(left, right, wide.reshape(step.out.shape))
+            self._convert(wide, out)
+        else:
+            blas.multiply(left, right, out.reshape(step.out.shape), self.threads)
+
+    def _outer_product(self, column: HostArray, row: HostArray, out: HostArray) -> None:
+        """NumPy does this shape without BLAS, and slowly."""
+        shape, dtype = (column.size, row.size), DTYPE_NAMES[out.dtype]
+        layouts = [broadcast_layout(own, shape) for own in ((column.size, 1), (1, row.size))]
+        operands = tuple(Operand("broadcast", dtype, len(layout)) for layout in layouts)
+        kernel = Kernel(operands, (Stage(operator.mul, (0, 1), dtype),), (0,))
+        self.launch(kernel, out.size, list(zip((column, row), layouts, strict=True)), [out])
+
+    def _multiply_halves(self, left: HostArray, right: HostArray, out: HostArray) -> None:
+        if right.size > left.size and len(out) <= THIN:
+            left, right, out = right.T, left.T, out.T
+        if out.shape[1] <= THIN and left.size > blas.PANEL_ELEMENTS:
+            by_rows = left.flags.c_contiguous
+            narrow, wide = left if by_rows else left.T, self._widen(right)
+            blas.multiply_by_panels(narrow, wide, out, self._convert, self.threads, by_rows=by_rows)
+        else:
+            blas.multiply(self._widen(left), self._widen(right), out, self.threads)
+
+    def _widen(self, matrix: HostArray) -> HostArray:
+        if not matrix.flags.c_contiguous:
+            return self._widen(matrix.T).T
+        return self._convert(matrix, self.empty("float32", matrix.size)).reshape(matrix.shape)
 
     def _convert(self, source: HostArray, target: HostArray) -> HostArray:
-        operand = Operand("dense", DTYPE_NAMES[source.dtype])
-        kernel = Kernel((operand,), (Stage(identity, (0,), DTYPE_NAMES[target.dtype]),), (0,))
-        self.launch(kernel, source.size, [source], [target])
+        kernel = _conversion(DTYPE_NAMES[source.dtype], DTYPE_NAMES[target.dtype])
+        self.launch(kernel, source.size, [source.reshape(-1)], [target.reshape(-1)])
         return target
