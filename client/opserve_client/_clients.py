@@ -177,8 +177,6 @@ class AsyncClient(_Base, AsyncMethods):
     async def close(self) -> None:
         await self._transport.http.aclose()
 
-    aclose = close
-
     async def __aenter__(self) -> Self:
         return self
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from time import sleep
 from typing import Any, TypeVar
 
 import httpx
@@ -95,7 +95,10 @@ class Transport:
             except StopIteration as end:
                 result: T = end.value
                 return result
-            outcome = self._send(step) if isinstance(step, Request) else time.sleep(step)  # type: ignore[func-returns-value]
+            if isinstance(step, Request):
+                outcome = self._send(step)
+            else:
+                sleep(step)
 
     def _send(self, request: Request) -> Response | httpx.TransportError:
         try:

@@ -58,7 +58,7 @@ def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
         raise StartError("--ray-address needs Ray; install opserve's `ray` extra")
     from opserve.cluster.pool import RayPool
 
-    return RayPool(settings)
+    return RayPool(settings, memory)
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:

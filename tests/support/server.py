@@ -64,6 +64,10 @@ class Server:
         lines = self.log.splitlines(keepends=True)
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
 
+    def wait_for_log(self, text):
+        """The first entry that holds `text`. Entries are written a moment after they happen."""
+        return wait_until(lambda: [e for e in self.log_entries() if text in str(e)], what=text)[0]
+
     def workers(self):
         return self.http.get("/workers").json()["workers"]
 

@@ -1,7 +1,6 @@
 """Assemble the FastAPI application."""
 
 import functools
-import os
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
@@ -11,7 +10,7 @@ from starlette.routing import Match
 
 from opserve.http import compute_routes, info_routes, v2_routes, workspace_routes
 from opserve.http.endpoint import Service
-from opserve.http.gateway import Gateway
+from opserve.http.gateway import Gateway, is_traced
 from opserve.http.guards import DOCS_ASSETS
 from opserve.http.metrics import Metrics
 from opserve.http.openapi import openapi_document
@@ -44,7 +43,6 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
 
 def create_app(service: Service) -> FastAPI:
     metrics = Metrics(service.pool, service.memory)
-    is_traced = any(name.startswith("OTEL_") for name in os.environ)
     app: FastAPI = FastAPIOffline(
         title="opserve",
         version=VERSION,
@@ -54,8 +52,8 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_parameters={"defaultModelsExpandDepth": 0, "validatorUrl": None},
         exception_handlers={HTTPException: _no_such_route},
         telemetry={
-            "auto_configure": is_traced,
-            "tracing": is_traced,
+            "auto_configure": is_traced(),
+            "tracing": is_traced(),
             "metrics": False,
             "logs": False,
         },

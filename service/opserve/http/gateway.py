@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import time
 
+from opentelemetry import trace
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,11 +24,16 @@ CLIENT_LEFT = 499  # as nginx logs it
 _PROBES = {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
 
 
+def is_traced() -> bool:
+    return any(name.startswith("OTEL_") for name in os.environ)
+
+
 class Gateway:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
         self._guards = Guards(settings)
         self._metrics = metrics
+        self._is_traced = is_traced()
         self._past_origin: ASGIApp = self._route
         if origins := allowed_origins(settings):
             self._past_origin = CORSMiddleware(
@@ -47,6 +54,8 @@ class Gateway:
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
+                if self._is_traced:
+                    _describe_span(exchange)
                 added = [(b"x-request-id", exchange.request_id.encode())]
                 if connection.awaits_continue:  # its next request would be taken for the body
                     added.append((b"connection", b"close"))
@@ -99,6 +108,12 @@ class Gateway:
             bytes_in=exchange.bytes_in,
             bytes_out=exchange.bytes_out,
         )
+
+
+def _describe_span(exchange: Exchange) -> None:
+    stages = {f"opserve.{stage}_seconds": took for stage, took in exchange.stages.items()}
+    named = {"opserve.op": exchange.op, "opserve.request_id": exchange.request_id}
+    trace.get_current_span().set_attributes({**named, **stages})
 
 
 def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:

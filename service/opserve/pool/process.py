@@ -14,12 +14,16 @@ from opserve.memory import Buffer
 from opserve.pool.ticket import Ticket
 from opserve.worker import link
 from opserve.worker.environment import WORKER_ENVIRONMENT
-from opserve.worker.jobs import WorkerConfig
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 
 
 class Process(asyncio.Protocol):
-    def __init__(self, config: WorkerConfig, on_message: Callable[[object], None]) -> None:
+    def __init__(
+        self,
+        config: tuple[object, ...],
+        on_message: Callable[[object], None],
+        module: str = "opserve.worker",
+    ) -> None:
         self.silent_ticks = 0
         self._on_message = on_message
         self._received = bytearray()
@@ -33,7 +37,7 @@ class Process(asyncio.Protocol):
             passed = their_orders.fileno(), their_descriptors.fileno()
             # Its own session keeps Ctrl-C from it, so it can finish what the front end accepted.
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "opserve.worker", *map(json.dumps, (*passed, config))],
+                [sys.executable, "-P", "-m", module, *map(json.dumps, (*passed, config))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 env={**WORKER_ENVIRONMENT, **_inherited_environment()},
@@ -72,7 +76,7 @@ class Process(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
 
-    def _write(self, message: object) -> None:
+    def write(self, message: object) -> None:
         if self._transport is not None and not self._transport.is_closing():
             self._transport.write(link.frame(message))
 
@@ -100,12 +104,12 @@ class Process(asyncio.Protocol):
         except OSError:
             self.kill()
         sizes = [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
-        self._write(link.Order(ticket.job, inputs, outputs, stop_flag, sizes))
+        self.write(link.Order(ticket.job, inputs, outputs, stop_flag, sizes))
 
     def forget(self, buffer: int) -> None:
         with contextlib.suppress(KeyError):
             self._known_buffers.remove(buffer)
-            self._write(link.Forget(buffer))
+            self.write(link.Forget(buffer))
 
 
 def _inherited_environment() -> dict[str, str]:

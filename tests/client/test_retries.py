@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from opserve_client import (
+    Client,
+    ConnectionFailedError,
+    Graph,
+    InvalidRequestError,
+    OpserveError,
+    UnavailableError,
+    VersionConflictError,
+    _protocol,
+)
+from tests.support.proxy import Proxy
+
+
+def reply(status, body, *headers):
+    lines = [f"HTTP/1.1 {status} X", f"content-length: {len(body)}", *headers, "", body]
+    return "\r\n".join(lines).encode()
+
+
+def refusal(status, code, *headers):
+    return reply(status, json.dumps({"code": code, "detail": "later"}), *headers)
+
+
+@pytest.fixture
+def proxy(server):
+    started = Proxy(server)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    monkeypatch.setattr("opserve_client._transport.sleep", taken.append)
+    return taken
+
+
+@pytest.fixture
+def flaky(proxy, pauses):
+    with Client(proxy.url) as client:
+        yield client
+
+
+def increment():
+    graph = Graph()
+    graph.keep("n", graph.scale(graph.stored("n"), bias=1))
+    return graph
+
+
+def test_refusals_and_broken_connections_are_retried_with_growing_pauses(flaky, proxy, pauses):
+    overloaded = refusal(429, "overloaded", "retry-after: 7")
+    gateway = reply(502, "<html>")
+    proxy.faults += [overloaded, refusal(503, "unavailable"), "lose request", "lose reply", gateway]
+    assert flaky.scale(2, scale=3) == 6
+    assert len(proxy.requests) == 6
+    pauses[0] -= 7
+    for number, pause in enumerate(pauses):
+        assert 0.5 <= pause / (_protocol.FIRST_PAUSE * 2**number) <= 1.5
+    assert len({round(pause / 2**number, 9) for number, pause in enumerate(pauses)}) == 5
+
+
+def test_retries_end(flaky, proxy):
+    proxy.faults += [refusal(429, "overloaded")] * 6
+    with pytest.raises(UnavailableError) as failure:
+        flaky.gelu(1)
+    assert (failure.value.status, len(proxy.requests)) == (429, 6)
+    proxy.faults += [refusal(429, "overloaded", "retry-after: 100")]
+    with pytest.raises(UnavailableError):
+        flaky.call("gelu", {"x": 1}, timeout=5)
+
+
+def test_a_wrong_call_and_a_foreign_reply_are_not_retried(flaky, proxy):
+    with pytest.raises(InvalidRequestError):
+        flaky.dropout(1, p=2)
+    for foreign in (reply(200, "<html>"), reply(200, "{}"), reply(404, "gone")):
+        proxy.faults.append(foreign)
+        with pytest.raises(OpserveError, match="unexpected_reply"):
+            flaky.gelu(1)
+    assert len(proxy.requests) == 4
+
+
+def test_a_workspace_change_is_never_applied_twice(flaky, proxy):
+    with flaky.workspace() as workspace:
+        proxy.faults.append("lose reply")
+        workspace["n"] = 0
+        proxy.faults.append("lose request")
+        workspace.run(increment())
+        proxy.faults.append("lose reply")
+        with pytest.raises(ConnectionFailedError, match="was applied, as version 3") as lost:
+            workspace.run(increment())
+        assert lost.value.code == "reply_lost"
+        assert (workspace["n"], workspace.version) == (2, 3)
+        proxy.faults.append("lose reply")
+        del workspace["n"]
+        assert workspace.describe()["version"] == 4
+
+
+def test_an_unknown_outcome_is_reported_not_guessed(flaky, proxy, ops):
+    with flaky.workspace() as workspace:
+        workspace["n"] = 0
+        proxy.on_fault = lambda: ops.open_workspace(workspace.id).update(other=1)
+        proxy.faults.append("lose reply")
+        with pytest.raises(VersionConflictError):
+            workspace.run(increment())
+        assert workspace["n"] == 1
+
+
+def test_making_a_workspace_is_not_repeated_once_it_may_have_happened(flaky, proxy):
+    proxy.faults += [refusal(503, "unavailable"), "lose reply"]
+    with pytest.raises(ConnectionFailedError):
+        flaky.workspace(ttl=1)
+    assert len(proxy.requests) == 2
