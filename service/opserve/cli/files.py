@@ -108,10 +108,8 @@ def _write_safetensors(path: Path, arrays: Arrays, _: Facts) -> None:
 
 def _write_arrow(path: Path, arrays: Arrays, facts: Facts, *, as_file: bool = True) -> None:
     """As rows, which any dataframe library reads, if the tensors share a first axis."""
-    are_rows = len({array.shape[:1] for array in arrays.values()} - {()}) == 1 and all(
-        array.ndim for array in arrays.values()
-    )
-    layout: Layout = "rows of lists" if are_rows else "whole"
+    first_axes = {array.shape[:1] for array in arrays.values()}
+    layout: Layout = "whole" if len(first_axes) > 1 or () in first_axes else "rows of lists"
     arrow_encode.check_fits({name: array.shape for name, array in arrays.items()}, layout)
     with path.open("wb") as file:
         file.writelines(
@@ -120,6 +118,8 @@ def _write_arrow(path: Path, arrays: Arrays, facts: Facts, *, as_file: bool = Tr
 
 
 def _write_parquet(path: Path, arrays: Arrays, facts: Facts) -> None:
+    if any(0 in array.shape[1:] for array in arrays.values()):
+        raise ValueError("Parquet has no rows of size 0")  # pyarrow could not read them back
     staged = path.with_suffix(".arrow")
     _write_arrow(staged, arrays, facts)
     pyarrow.parquet.write_table(pa.ipc.open_file(pa.memory_map(str(staged))).read_all(), path)
@@ -159,9 +159,10 @@ def _blaming(path: Path, verb: str) -> Iterator[None]:
 class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
+        read_contents = _format_of(path).read
         with _blaming(path, "read"):
             path.open("rb").close()  # each library has its own words for a missing file
-            self._contents = _format_of(path).read(path)
+            self._contents = read_contents(path)
         self.names = list(self._contents)
 
     def read(self, name: str) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from opserve_client.wire import lists
@@ -15,17 +14,6 @@ _WORDS = {"true": True, "false": False, "nan": "NaN", "-nan": "NaN"} | {
     for sign in ("", "+", "-")
     for word in ("inf", "infinity")
 }
-
-
-def rejoined(words: Iterable[str]) -> list[str]:
-    """Undo the shell's splitting of an unquoted list, such as x=[1, 2]."""
-    joined: list[str] = []
-    for word in words:
-        if joined and "=" not in word and joined[-1].count("[") > joined[-1].count("]"):
-            joined[-1] += f" {word}"
-        else:
-            joined.append(word)
-    return joined
 
 
 def _number(name: str, token: str) -> Any:

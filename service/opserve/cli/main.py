@@ -45,6 +45,17 @@ def _top_parser() -> _Parser:
     return parser
 
 
+def _rejoined(words: Sequence[str]) -> list[str]:
+    """Undo the shell's splitting of an unquoted list, such as x=[1, -2]."""
+    joined: list[str] = []
+    for word in words:
+        if joined and "=" not in word and joined[-1].count("[") > joined[-1].count("]"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def _run(words: Sequence[str]) -> int:
     command = _top_parser().parse_args(words[:1] or ["--help"]).command
     module = importlib.import_module(f"opserve.cli.{command.replace('-', '_')}")
@@ -55,7 +66,7 @@ def _run(words: Sequence[str]) -> int:
         allow_abbrev=False,  # or a later flag would break a script that abbreviates an earlier one
     )
     module.add_arguments(parser)
-    status: int = module.run(parser.parse_intermixed_args(words[1:]))
+    status: int = module.run(parser.parse_intermixed_args(_rejoined(words[1:])))
     sys.stdout.flush()
     return status
 

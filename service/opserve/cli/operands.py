@@ -173,7 +173,7 @@ def read(arguments: argparse.Namespace) -> Operands:
     attr_names = [*op.attrs.model_fields, *op.attrs.legacy_names]
     tensors, pairs = [], []
     with naming(op):
-        for word in inline.rejoined(arguments.operands):
+        for word in arguments.operands:
             name, text = split(word)
             if name is None or _known(op.input_name, name):
                 tensors.append(word)

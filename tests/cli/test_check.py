@@ -1,0 +1,211 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy import special
+
+import opserve_kernels
+from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES
+from opserve_kernels.ops import OPS
+
+RECORDED = np.load(Path(__file__).with_name("paddle_ports.npz"))
+PADDLE_CASES = json.loads(RECORDED["index"].item())["cases"]
+X = np.linspace(-6, 6, 1001, dtype=np.float32)
+
+
+def gelu(x):
+    return x.astype(float) * special.ndtr(x.astype(float))
+
+
+def command(op, inputs, outputs, attrs=(), flags=""):
+    np.savez("inputs.npz", **inputs)
+    np.savez("port.npz", **outputs)
+    words = shlex.join(f"{name}={value}" for name, value in dict(attrs).items())
+    return f"check {op} inputs.npz {words} --expect port.npz {flags}"
+
+
+def paddle_case(number):
+    case = PADDLE_CASES[number]
+    arrays = ({n: RECORDED[f"{number}/{n}"] for n in case[side]} for side in ("inputs", "outputs"))
+    return case["op"], *arrays, case["attrs"]
+
+
+def test_the_recording_has_all_ten_ops():
+    forward = ("gelu", "dropout", "rrelu", "label_smooth", "mul")
+    assert {case["op"] for case in PADDLE_CASES} == {*forward, *(f"{op}_grad" for op in forward)}
+
+
+@pytest.mark.parametrize("number", range(len(PADDLE_CASES)), ids=lambda n: PADDLE_CASES[n]["op"])
+def test_paddle_passes_until_one_element_is_spoilt(opserve, number):
+    op, inputs, outputs, attrs = paddle_case(number)
+    assert f"{op}: passed" in opserve.succeeds(command(op, inputs, outputs, attrs))
+    for name in outputs.keys() - {"mask", "noise"}:
+        spoilt = outputs[name].copy()
+        ordinary = np.where(np.abs(spoilt) < 1e6, np.abs(spoilt), 0)
+        index = np.unravel_index(ordinary.argmax(), spoilt.shape)
+        spoilt[index] *= 1.0002
+        status, out, _ = opserve(command(op, inputs, outputs | {name: spoilt}, attrs))
+        assert status == 1
+        assert f"1 of {spoilt.size} elements wrong" in out
+        assert re.search(rf"{re.escape(str([int(i) for i in index]))} .* wrong", out)
+
+
+def test_strict_refuses_paddles_tail_and_its_nan(opserve):
+    op, inputs, outputs, attrs = paddle_case(0)
+    assert "1 NaN let pass" in opserve.succeeds(command(op, inputs, outputs, attrs))
+    status, out, _ = opserve(command(op, inputs, outputs, attrs, "--strict"))
+    assert status == 1
+    assert re.search(r"-inf +nan +-?0 +inf .* wrong", out)
+    assert int(re.search(r"(\d+) of 235 elements wrong", out)[1]) > 20
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_correctly_rounded_gelu_passes_strict_and_the_other_form_fails(opserve, dtype):
+    x = X.astype(NUMPY_DTYPES[dtype])
+    line = command("gelu", {"x": x}, {"out": gelu(x).astype(x.dtype)}, flags=f"--dtype {dtype}")
+    opserve.succeeds(f"{line} --strict")
+    assert opserve(f"{line} approximate=true").status == 1
+
+
+@pytest.mark.parametrize(
+    ("x", "off", "status"), [(1, 1.7e-6, 0), (1, 2.3e-6, 1), (-4, 4.8e-5, 0), (-4, 5.2e-5, 1)]
+)
+def test_strict_is_the_documented_bound(opserve, x, off, status):
+    x = np.float32([x])
+    line = command("gelu", {"x": x}, {"out": np.float32(gelu(x) * (1 + off))}, flags="--strict")
+    assert opserve(line).status == status
+
+
+def test_the_report_has_each_kind_of_error_and_the_inputs(opserve):
+    wrong = np.float32(6) + 1000 * np.spacing(np.float32(6))
+    status, out, _ = opserve(f"check multiply x=[1,2] y=3 --expect out=[3,{float(wrong)}]")
+    assert status == 1
+    assert "absolute 0.000477, relative 7.95e-05, 1e+03 ULP" in out
+    assert re.search(r"index +x +y +yours +reference.*\n +\[1\] +2 +3 +6.00047684 +6 ", out)
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("gelu x=nan,inf,-inf --expect out=nan,inf,0 --strict", 0),
+        ("gelu x=nan --expect out=0", 1),
+        ("gelu x=1 --expect out=nan", 1),
+        ("gelu x=inf --expect out=-inf", 1),
+        ("gelu x=inf --expect out=3e38", 1),
+        ("gelu x=3e38 --expect out=inf", 1),
+        ("add x=6e4 y=6e4 --dtype fp16 --expect out=inf --strict", 0),
+        ("add x=6e4 y=6e4 --dtype fp16 --expect out=65504", 1),
+        ("add x=6e4 y=6e4 --dtype fp16 --expect out=-inf", 1),
+        ("mul x=[[3e38,3e38]] y=[[2],[-2]] --expect out=[[0]] --strict", 0),
+        ("gelu x=[] --expect out=[]", 0),
+        ("gelu x=2 --expect out=1.96", 1),
+        ("gelu x=2 --expect out=1.96 --atol 0.01", 0),
+        ("gelu x=2 --expect out=1.96 --rtol 0.003", 0),
+        ("gelu x=2 --expect out=1.96 --rtol 0.002", 1),
+        ("argmax x=[[1,3,2]] --expect out=[1]", 0),
+        ("argmax x=[[1,3,2]] --expect out=[2]", 1),
+        ("cast x=0.1 dtype=float16 --expect out=0.0999755859375 --strict", 0),
+        ("cast x=0.1 dtype=float16 --expect out=0.10003662109375 --strict", 1),
+        ("dropout x=1,2,inf --expect out=2,0,0 --expect mask=1,0,0", 0),
+        ("dropout x=1,2,inf --expect out=2,0,nan --expect mask=1,0,0", 1),
+        ("dropout x=1,2 --expect out=2,0 --expect mask=1,1", 1),
+        ("dropout x=1,2 --expect out=2,0 --expect mask=7,0", 1),
+        ("dropout x=1,2 p=0 --expect out=1,0 --expect mask=1,0", 1),
+        ("dropout x=[[1,2],[3,4]] axis=1 --expect out=[[2,0],[6,0]] --expect mask=[[1,0]]", 0),
+        ("dropout x=1,1,1,1,1,1,1,1 seed=42 --expect out=2,0,0,0,2,0,2,0", 0),
+        ("dropout x=1,1 seed=42 --expect out=2,2 --expect mask=1,1", 1),
+        ("dropout x=1,2 is_test=true --expect out=1,2", 0),
+        ("rrelu x=-2,3 --expect out=-0.5,3 --expect noise=0.25,1 --strict", 0),
+        ("rrelu x=-2,3 --expect out=-1,3 --expect noise=0.5,1", 1),
+        ("rrelu x=-2,4 --expect out=-0.5,1 --expect noise=0.25,0.25", 1),
+        ("rrelu x=-2,3 --expect out=nan,3 --expect noise=nan,1", 1),
+        ("rrelu x=-2,3 is_test=true --expect out=-0.5,3 --expect noise=0.25,1", 1),
+    ],
+)
+def test_verdicts(opserve, words, status):
+    assert opserve(f"check {words}")[::2] == (status, "")
+
+
+def test_draws_that_are_each_possible_but_wrong_as_a_whole(opserve):
+    inverted = np.random.default_rng(0).random(X.size) < 0.3
+    port = {"out": X * inverted / np.float32(0.7), "mask": inverted}
+    status, out, _ = opserve(command("dropout", {"x": X}, port, {"p": 0.3}))
+    assert (status, "where p=0.3 keeps about 701" in out) == (1, True)
+    constant = np.where(X < 0, np.float32(0.2), np.float32(1))
+    status, out, _ = opserve(command("rrelu", {"x": X}, {"out": X * constant, "noise": constant}))
+    assert (status, "where uniform ones" in out) == (1, True)
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in FLOATS if d != "float32")],
+)
+def test_each_op_passes_its_own_strict_check_and_a_spoilt_one_fails(opserve, op, dtype):
+    if op.name == "adamw" and dtype not in op.inputs["param"].dtypes:
+        dtype = "float64"
+    random, inputs = np.random.default_rng(1), {}
+    for name, example in op.example_inputs.items():
+        is_float = op.inputs[name].is_float
+        array = np.array(example, float if is_float else op.inputs[name].dtypes[0])
+        if op.name not in ("sum_grad", "mean_grad") and not op.name.startswith("mul"):
+            array = np.repeat(array, 200, 0) if array.ndim > 1 or "add" not in op.name else array
+        if is_float:
+            array = random.normal(0, 3, array.shape)
+            array = (np.abs(array) if name == "moment2" else array).astype(NUMPY_DTYPES[dtype])
+        inputs[name] = array
+    outputs = opserve_kernels.run(op.name, inputs, op.example_attrs)
+    flags = f"--dtype {dtype}"
+    opserve.succeeds(command(op.name, inputs, outputs, op.example_attrs, f"{flags} --strict"))
+    for name, array in outputs.items():
+        spoilt = array.copy()
+        spoilt.flat[np.abs(array).argmax()] *= 2
+        line = command(op.name, inputs, outputs | {name: spoilt}, op.example_attrs, flags)
+        assert opserve(line).status == 1
+
+
+def test_bfloat16_outputs_may_be_saved_as_bits_or_widened(opserve):
+    x = X.astype(ml_dtypes.bfloat16)
+    out = gelu(x).astype(x.dtype)
+    for saved in (out.view(np.uint16), out.astype(np.float32)):
+        line = command("gelu", {"x": x.view(np.uint16)}, {"out": saved}, flags="--dtype bf16")
+        assert "bfloat16 [1001], all 1001 elements agree" in opserve.succeeds(line)
+
+
+def test_a_wrong_shape_is_a_mismatch_and_a_missing_output_is_named(opserve):
+    status, out, _ = opserve("check gelu x=[0,0] --expect out=[[0,0]]")
+    assert (status, out) == (1, "gelu: FAILED: out: expected the shape [2], got [1, 2]\n")
+    line = "check mul_grad x=[[2]] y=[[3]] out_grad=[[1]] --expect X@GRAD=[[3]]"
+    assert "not checked: y_grad" in opserve.succeeds(line)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("gelu x=1", "required: --expect"),
+        ("gelu x=1 --expect y=1", "gelu: unknown output 'y'"),
+        ("gelu x=1 --expect out=mine.npy", "mine.npy: cannot read it: No such file"),
+        ("gelu x=1 --expect out=1 --rtol nan", "invalid tolerance value"),
+        ("dropout x=1 --expect out=2", "the mask that the port drew"),
+    ],
+)
+def test_a_wrong_command_is_not_a_mismatch(opserve, words, message):
+    assert message in opserve.refuses(f"check {words}")
+
+
+def test_the_plot_shows_wrong_elements_in_red(opserve):
+    from matplotlib.image import imread
+
+    def red_pixels(out):
+        opserve(command("gelu", {"x": X}, {"out": out}, flags="--plot errors.png"))
+        red, green, *_ = np.moveaxis(imread("errors.png"), -1, 0)
+        return np.count_nonzero(red - green > 0.5)
+
+    assert red_pixels(np.float32(gelu(X))) == 0
+    assert red_pixels(np.float32(gelu(X)) + (X[700] == X) * np.float32(1e-3)) > 20
+    opserve.succeeds("check gelu x=[] --expect out=[] --plot empty.svg")
+    assert Path("empty.svg").read_text().startswith("<?xml")
