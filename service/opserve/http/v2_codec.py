@@ -1,12 +1,13 @@
 """The bodies of the Open Inference Protocol (KServe V2), with Triton's binary tensor extension."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, StrictBool, StrictInt, StrictStr, ValidationError
+from pydantic import BaseModel, Field, StrictBool, StrictInt, StrictStr, ValidationError
 
+from opserve.http.query import given_fields
 from opserve.memory import Arena
 from opserve.problems import invalid
 from opserve_client.wire import lists
@@ -37,10 +38,12 @@ DATATYPES = {
 }
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 _NOT_ATTRIBUTES = ("priority", "binary_data_output", "timeout", "device")
+_MOST_MICROSECONDS = 600_000_000
 
 
 class _InputParameters(BaseModel):
     binary_data_size: StrictInt | None = None
+    shared_memory_region: Any = None
 
 
 class _Input(BaseModel):
@@ -63,10 +66,11 @@ class _Output(BaseModel):
 
 
 class _Envelope(BaseModel):
-    inputs: list[_Input]
+    # One error is reported, and a long list of wrong entries would make one for each.
+    inputs: list[_Input] = Field(fail_fast=True)
+    outputs: Annotated[list[_Output], Field(fail_fast=True)] | None = None
     id: StrictStr | None = None
     parameters: dict[str, Any] | None = None
-    outputs: list[_Output] | None = None
 
 
 class Inference(NamedTuple):
@@ -82,36 +86,55 @@ class Inference(NamedTuple):
 
 
 def decode(body: memoryview, header_length: int, arena: Arena) -> Inference:
+    envelope = _envelope(parse_object(body[:header_length], arena))
+    parameters, outputs = envelope.parameters or {}, envelope.outputs or []
+    fields = {
+        "device": parameters.get("device"),
+        "timeout": _seconds(parameters.get("timeout")),
+        "outputs": [output.name for output in outputs] or None,
+    }
+    return Inference(
+        id=envelope.id and envelope.id.encode(errors="replace").decode(),
+        tensors=_tensors(envelope.inputs, body[header_length:], arena),
+        fields=given_fields(fields),
+        attrs=[
+            (name, value)
+            for name, value in parameters.items()
+            if name not in _NOT_ATTRIBUTES and not name.startswith(("sequence_", "triton_"))
+        ],
+        binary_by_default=parameters.get("binary_data_output") is True,
+        binary=_binary_choices(outputs),
+    )
+
+
+def _envelope(document: dict[str, Any]) -> _Envelope:
     try:
-        envelope = _Envelope.model_validate(parse_object(body[:header_length], arena))
+        return _Envelope.model_validate(document)
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise invalid(f"{'.'.join(map(str, error['loc']))}: {error['msg']}") from None
-    tensors = _tensors(envelope.inputs, body[header_length:], arena)
-    parameters = envelope.parameters or {}
-    fields: list[tuple[str, Any]] = [("device", parameters.get("device", "auto"))]
-    if microseconds := parameters.get("timeout"):
-        is_number = type(microseconds) in (int, float)
-        fields.append(
-            ("timeout", min(microseconds, 6e8) / 1e6 if is_number and microseconds > 0 else None)
-        )
-    binary = {}
-    for output in envelope.outputs or ():
+    expected = {"missing": "this field is required", "model_type": "expected an object"}
+    message = expected.get(error["type"], error["msg"].replace("Input should be", "expected"))
+    raise invalid(f"{'.'.join(map(str, error['loc']))}: {message}")
+
+
+def _seconds(microseconds: Any) -> float | None:
+    """As in Triton, 0 means no timeout of the request's own."""
+    if microseconds is None:
+        return None
+    if type(microseconds) not in (int, float) or microseconds < 0:
+        raise invalid(f"timeout: expected a number of microseconds, got {quote(microseconds)}")
+    return min(microseconds, _MOST_MICROSECONDS) / 1e6 or None
+
+
+def _binary_choices(outputs: list[_Output]) -> dict[str, bool]:
+    choices = {}
+    for output in outputs:
         asked = output.parameters or _OutputParameters()
         if asked.classification or asked.shared_memory_region:
             raise invalid(f"{label(output.name)}: classification and shared memory are not offered")
         if asked.binary_data is not None:
-            binary[output.name] = asked.binary_data
-    if envelope.outputs:
-        fields.append(("outputs", [output.name for output in envelope.outputs]))
-    attrs = [
-        (name, value)
-        for name, value in parameters.items()
-        if name not in _NOT_ATTRIBUTES and not name.startswith(("sequence_", "triton_"))
-    ]
-    request_id = envelope.id and envelope.id.encode(errors="replace").decode()
-    by_default = parameters.get("binary_data_output") is True
-    return Inference(request_id, tensors, fields, attrs, by_default, binary)
+            choices[output.name] = asked.binary_data
+    return choices
 
 
 def _tensors(inputs: list[_Input], rest: memoryview, arena: Arena) -> dict[str, Array]:
@@ -124,7 +147,10 @@ def _tensors(inputs: list[_Input], rest: memoryview, arena: Arena) -> dict[str, 
             expected = ", ".join(_DTYPES)
             raise invalid(f"{name}: expected a datatype of {expected}, got {quote(given.datatype)}")
         dtype, shape = _DTYPES[given.datatype], check_shape(name, given.shape)
-        size = given.parameters.binary_data_size if given.parameters else None
+        parameters = given.parameters or _InputParameters()
+        if parameters.shared_memory_region:
+            raise invalid(f"{name}: shared memory is not offered; send it as a binary tensor")
+        size = parameters.binary_data_size
         if (size is None) == (given.data is None):
             raise invalid(f"{name}: expected either data or binary_data_size, got both or neither")
         if size is None:
@@ -170,7 +196,7 @@ def encode(
             entry["data"] = lists.to_lists(array.reshape(-1))
         described.append(entry)
     parameters = {
-        name: ",".join(map(str, value)) if isinstance(value, tuple) else value
+        name: (",".join(map(str, value)) or "[]") if isinstance(value, tuple) else value
         for name, value in attrs.items()
         if value is not None
     }

@@ -13,64 +13,43 @@ from opserve.calls.caller import Caller
 from opserve.calls.envelopes import OpFields
 from opserve.http import formats, v2_codec
 from opserve.http.bodies import read_body
-from opserve.http.compute_routes import known_op
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
+from opserve.http.v2_models import Model
+from opserve.memory import Arena
 from opserve.offload import run_work
-from opserve.problems import ProblemError, invalid
+from opserve.problems import invalid
 from opserve.version import VERSION
 from opserve_client.wire.message import JSON, Body
-from opserve_kernels.dtypes import SHORT_NAMES, Spec
-from opserve_kernels.errors import OpError, quote
+from opserve_kernels.dtypes import Spec
+from opserve_kernels.errors import quote
 from opserve_kernels.ops import OPS
-from opserve_kernels.record import Op
-from opserve_kernels.source import example_program
 
 HEADER_LENGTH = "inference-header-content-length"
 MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+_LONG_BINARY = 1 << 22  # bytes, which may have to be copied to align them
+_LONG_TO_COMPRESS = 1 << 14
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-def _model(path_params: Mapping[str, str]) -> tuple[Op, str]:
-    """The op, and the dtype that its metadata advertises. Any dtype is accepted under any name."""
-    name, dot, suffix = path_params["model"].partition(".")
-    op = known_op(name)
-    if dot and suffix not in SHORT_NAMES:
-        known = ", ".join(f"{name}.{short}" for short in SHORT_NAMES)
-        raise ProblemError("unknown_op", f"expected {known}, got the suffix {quote(suffix)}")
-    if (version := path_params.get("version", "1")) != "1":
-        raise ProblemError("not_found", f"{name}: expected version 1, got {quote(version)}")
-    return op, SHORT_NAMES.get(suffix, "float32")
-
-
-def _datatypes(path_params: Mapping[str, str]) -> tuple[Op, dict[str, str], dict[str, str]]:
-    op, dtype = _model(path_params)
-    try:
-        results = example_program(op, dtype).results
-    except OpError as error:
-        raise ProblemError("unknown_op", str(error)) from None
-    inputs = {name: dtype if spec.is_float else spec.dtypes[0] for name, spec in op.inputs.items()}
-    return (
-        op,
-        {name: v2_codec.DATATYPES[dtype] for name, dtype in inputs.items()},
-        {name: v2_codec.DATATYPES[result.dtype] for name, result in results.items()},
-    )
-
-
-async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    op, _ = _model(exchange.scope["path_params"])
-    exchange.op, arena = op.name, caller.arena
-    declared = exchange.header(HEADER_LENGTH.encode())
-    if declared and not (declared.isascii() and declared.isdigit() and len(declared) < 19):
+async def _read_request(exchange: Exchange, arena: Arena) -> v2_codec.Inference:
+    declared = exchange.header(HEADER_LENGTH.encode()) or "0"
+    if not (declared.isascii() and declared.isdigit() and len(declared) < 19):
         raise invalid(f"{HEADER_LENGTH}: expected a number of bytes, got {quote(declared)}")
-    body = await read_body(exchange, arena, aligned_at=int(declared or 0))
-    header_length = int(declared or 0) or len(body)
+    body = await read_body(exchange, arena, aligned_at=int(declared))
+    header_length = int(declared) or len(body)
     if header_length > len(body):
         raise invalid(f"{HEADER_LENGTH}: expected at most {len(body)}, got {header_length}")
     decode = functools.partial(v2_codec.decode, body, header_length, arena)
-    is_long = header_length > formats.LONG_BODY or len(body) > 64 * formats.LONG_BODY
-    request = await run_work(arena, decode, is_long=is_long)
-    call = op_call(op, request.tensors, OpFields.parse(request.fields), request.attrs)
+    is_long = header_length > formats.LONG_BODY or len(body) > _LONG_BINARY
+    return await run_work(arena, decode, is_long=is_long)
+
+
+async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    model = Model.at(exchange.scope["path_params"])
+    exchange.op, arena = model.op.name, caller.arena
+    request = await _read_request(exchange, arena)
+    call = op_call(model.op, request.tensors, OpFields.parse(request.fields), request.attrs)
     qualities = formats.preferences(exchange.header(b"accept-encoding"))
     coding = next((name for name in _WINDOW_BITS if qualities.get(name, 0) > 0), None)
 
@@ -82,9 +61,9 @@ async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
         arena.reserve(sum(spec.nbytes for spec in specs.values()) if coding else 0)
 
     outputs = (await service.compute(call, exchange, caller, check_reply)).outputs
-    model, attrs = exchange.scope["path_params"]["model"], call.attrs[0].as_used()
+    attrs = call.attrs[0].as_used()
     listed = {name: a.reshape(-1) for name, a in outputs.items() if not request.is_binary(name)}
-    encode = functools.partial(v2_codec.encode, model, request, outputs, attrs)
+    encode = functools.partial(v2_codec.encode, model.name, request, outputs, attrs)
     reply, json_length = await run_work(arena, encode, is_long=formats.has_long_lists(listed))
     headers = formats.server_timing(exchange)
     if json_length is not None:
@@ -92,7 +71,7 @@ async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     if coding:
         headers["content-encoding"] = coding
         compress = functools.partial(_compress, reply, coding)
-        reply = await run_work(arena, compress, is_long=reply.length > 16384)
+        reply = await run_work(arena, compress, is_long=reply.length > _LONG_TO_COMPRESS)
     return Reply(reply, JSON if json_length is None else "application/octet-stream", 200, headers)
 
 
@@ -127,39 +106,15 @@ def router(service: Service) -> APIRouter:
         return [{"name": name, "version": "1", "state": "READY"} for name in OPS]
 
     async def describe_model(request: Request) -> dict[str, Any]:
-        _, inputs, outputs = _datatypes(request.path_params)
-        return {
-            "name": request.path_params["model"],
-            "versions": ["1"],
-            "platform": "opserve",
-            "inputs": [{"name": n, "datatype": t, "shape": [-1]} for n, t in inputs.items()],
-            "outputs": [{"name": n, "datatype": t, "shape": [-1]} for n, t in outputs.items()],
-        }
+        return Model.at(request.path_params).metadata()
 
     async def check_model_ready(request: Request) -> dict[str, Any]:
-        _datatypes(request.path_params)
+        model = Model.at(request.path_params)
         service.check_ready()
-        return {"name": request.path_params["model"], "ready": True}
+        return {"name": model.name, "ready": True}
 
     async def read_config(request: Request) -> dict[str, Any]:
-        op, inputs, outputs = _datatypes(request.path_params)
-        return {
-            "name": request.path_params["model"],
-            "platform": "opserve",
-            "max_batch_size": 0,
-            "input": [
-                {
-                    "name": n,
-                    "data_type": f"TYPE_{t}",
-                    "dims": [-1],
-                    "optional": op.inputs[n].optional,
-                }
-                for n, t in inputs.items()
-            ],
-            "output": [
-                {"name": n, "data_type": f"TYPE_{t}", "dims": [-1]} for n, t in outputs.items()
-            ],
-        }
+        return Model.at(request.path_params).config()
 
     for path in MODEL_PATHS:
         routes.add_api_route(path, describe_model)
