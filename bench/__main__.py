@@ -1,0 +1,46 @@
+"""Run benchmarks, print their tables, and put them in docs/performance.md.
+
+make bench                  # kernels, wire, graphs and startup
+make bench ARGS="kills soak limits"
+"""
+
+import argparse
+import re
+import sys
+
+from bench import faults, graphs, kernels, limits, startup, wire
+from bench.processes import ROOT
+
+SECTIONS = {
+    "wire": wire.measure,
+    "kernels": kernels.measure,
+    "graphs": graphs.measure,
+    "startup": startup.measure,
+    "kills": faults.measure_kills,
+    "soak": faults.measure_soak,
+    "limits": limits.measure,
+}
+PAGE = ROOT / "docs/performance.md"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:4]
+    )
+    names = parser.parse_args().sections
+    if unknown := set(names) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(unknown)}")
+    all_met = True
+    for name in names:
+        report = SECTIONS[name]()
+        print(f"\n## {name}\n\n{report}", flush=True)
+        marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+        PAGE.write_text(marked.sub(rf"\g<1>{report}\n\g<2>", PAGE.read_text()))
+        all_met &= all(target.is_met for target in report.targets)
+    return 0 if all_met else 1
+
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""Eager PyTorch, through the fused ATen ops and their `out=` forms where it has them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench import models
+from bench.cases import CLASSES, EPSILON, LOWER, UPPER, Array, Case, P, Run
+
+
+def _tensor(array: Array) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def prepare(case: Case, inputs: dict[str, Array], threads: int) -> Run | None:
+    torch.set_num_threads(threads)
+    if "mul" in case.op and "16" in case.dtype and min(case.sizes) > 1:
+        return None  # seconds for each product, on a CPU with no 16-bit matrix instructions
+    aten, tensors = torch.ops.aten, {name: _tensor(array) for name, array in inputs.items()}
+    last = list(tensors.values())[-1]
+    x, g, y, noise = (tensors.get(name, last) for name in ("x", "out_grad", "y", "noise"))
+    mask = tensors.get("mask", last).bool()
+    out = x @ y if case.op == "mul" else torch.empty_like(x)
+    second, prior = torch.empty_like(y), torch.tensor(EPSILON / CLASSES, dtype=last.dtype)
+    form = "tanh" if "tanh" in case.op else "none"
+    runs: dict[str, Run] = {
+        "gelu": lambda: [aten.gelu.out(x, approximate=form, out=out)],
+        "gelu_grad": lambda: [
+            aten.gelu_backward.grad_input(g, x, approximate=form, grad_input=out)
+        ],
+        "dropout": lambda: torch.native_dropout(x, P, True),
+        "dropout_grad": lambda: [aten.native_dropout_backward(g, mask, 1 / (1 - P))],
+        "rrelu": lambda: [
+            aten.rrelu_with_noise.out(x, second, LOWER, UPPER, True, out=out),
+            second,
+        ],
+        "rrelu_grad": lambda: [torch.mul(g, noise, out=out)],
+        "label_smooth": lambda: [torch.add(prior, last, alpha=1 - EPSILON, out=out)],
+        "label_smooth_grad": lambda: [torch.mul(g, 1 - EPSILON, out=out)],
+        "mul": lambda: [torch.mm(x, y, out=out)],
+        "mul_grad": lambda: [torch.mm(g, y.T, out=out), torch.mm(x.T, g, out=second)],
+    }
+    run = runs[case.op.replace("_tanh", "")]
+    try:
+        run()
+    except NotImplementedError:
+        return None
+    return run
+
+
+def as_arrays(outputs: Any) -> list[Array]:
+    return [tensor.double().numpy() for tensor in outputs]
+
+
+def prepare_graph(name: str, threads: int) -> Run:
+    """A run returns a number by which its result can be compared with opserve's."""
+    torch.set_num_threads(threads)
+    return _chain() if name == "chain" else _training_step()
+
+
+def _chain() -> Run:
+    x, gain, bias = map(_tensor, models.chain_inputs().values())
+    prior = torch.tensor(EPSILON / CLASSES)
+
+    def run() -> float:
+        hidden = torch.nn.functional.gelu(x * gain + bias) * 0.5
+        return float(torch.add(prior, hidden, alpha=1 - EPSILON)[-1, -1])
+
+    return run
+
+
+def _training_step() -> Run:
+    functional = torch.nn.functional
+    weights = [_tensor(array).requires_grad_() for array in models.mlp_weights().values()]
+    images, labels = map(_tensor, models.mlp_batch().values())
+    optimizer = torch.optim.AdamW(weights, lr=models.RATE, fused=True)
+
+    def run() -> float:
+        hidden = images
+        for layer in (0, 2):
+            hidden = functional.gelu(torch.addmm(weights[layer + 1], hidden, weights[layer]))
+        logits = torch.addmm(weights[5], hidden, weights[4])
+        loss = functional.cross_entropy(logits, labels, label_smoothing=EPSILON)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    return run
