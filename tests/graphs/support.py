@@ -10,6 +10,7 @@ from opserve_kernels.graph.check import check
 from opserve_kernels.graph.execute import execute
 from opserve_kernels.graph.model import Graph, Node
 from opserve_kernels.ops import OPS
+from tests.ops.accuracy import assert_same_bits
 
 
 def node(op, reads, writes, **attrs):
@@ -37,6 +38,20 @@ def run_program(backend, program, attrs, inputs):
     flat = ({name: a.reshape(-1) for name, a in arrays.items()} for arrays in (inputs, results))
     execute(program, attrs, backend, *flat)
     return results
+
+
+def run_resident(backend, program, attrs, inputs):
+    """As in a workspace: every input is on the device, and every result stays there."""
+    stored = {name: backend.upload(array.reshape(-1)) for name, array in inputs.items()}
+    kept = execute(program, attrs, backend, stored, {}, resident=stored, keep=program.results)
+
+    def fetch(array, like):
+        fetched = np.empty(like.size, like.dtype)
+        backend.download(array, fetched)
+        return fetched.reshape(like.shape)
+
+    assert_same_bits({name: fetch(stored[name], array) for name, array in inputs.items()}, inputs)
+    return {name: fetch(kept[name], tensor) for name, tensor in program.results.items()}
 
 
 def run_graph(backend, nodes, inputs, outputs, backward=None):

@@ -7,7 +7,7 @@ import pytest
 
 from opserve_kernels.backends import open_backend
 from tests.graphs.random_graphs import RandomGraph
-from tests.graphs.support import run_graph
+from tests.graphs.support import checked, run_graph, run_program, run_resident
 from tests.ops.accuracy import FLOATS, assert_same_bits
 from tests.support.simulated_gpu import simulated_backend
 
@@ -34,8 +34,9 @@ def test_fused_equals_op_by_op_bit_for_bit(name, seed):
     graph = RandomGraph(seed, FLOATS[seed % 4], 8 + seed * 7 % 24, backend(name))
     expected = {value: graph.values[value] for value in (graph.total, *graph.sample_of_values())}
     expected |= graph.gradients_op_by_op()
-    got = run_graph(backend(name), graph.nodes, graph.inputs, expected, graph.total)
-    assert_same_bits(got, expected)
+    program, attrs = checked(graph.nodes, graph.inputs, expected, graph.total)
+    for run in (run_program, run_resident):
+        assert_same_bits(run(backend(name), program, attrs, graph.inputs), expected)
 
 
 @pytest.mark.parametrize(("name", "seed"), [*seeds("numpy", 40, 400), *seeds("llvm", 2, 10)])

@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import mpmath as mp
 import numpy as np
 import pytest
@@ -90,7 +89,7 @@ def test_every_97th_float32_up_to_16(run, op, approximate):
 @both_forms
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_huge_inputs_reach_the_limits_exactly(run, approximate, dtype):
-    x = np.array([50, 1e13, 1e20, ml_dtypes.finfo(dtype).max, np.inf], dtype)
+    x = np.array([50, 1e13, 1e20, np.finfo(dtype).max, np.inf], dtype)
     for op, above in {"gelu": x, "gelu_grad": 1}.items():
         np.testing.assert_array_equal(call(run, op, x, approximate)[0], above)
         np.testing.assert_array_equal(call(run, op, -x, approximate)[0], 0)

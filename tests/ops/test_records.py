@@ -64,11 +64,16 @@ def test_results_are_within_the_bounds(run, op, dtype):
     record, call = RECORDS[op], functools.partial(run, op)
     for sample in small_samples(record):
         record.verify(call, dtype, sample)
-    for size in EDGE_SIZES:
-        record.verify(call, dtype, sized(record, size))
     for shapes, attrs in [Sample(), *record.samples]:
         if shapes is None:
             record.verify(call, dtype, Sample(record.shapes_for((400, 3)), attrs), special=True)
+
+
+@on_backends
+@ops_and_dtypes(quick=["float32"])
+def test_sizes_round_each_edge(run, op, dtype):
+    for size in EDGE_SIZES:
+        RECORDS[op].verify(functools.partial(run, op), dtype, sized(RECORDS[op], size))
 
 
 @over_http

@@ -4,14 +4,9 @@ from tests.ops.accuracy import Near
 from tests.ops.record import Record, Refusal, Sample
 
 
-def _first_maximum(row):
-    return max(range(len(row)), key=lambda i: (row[i] != row[i], row[i] == row[i] and row[i], -i))
-
-
 def argmax(dtype, /, x, *, axis=-1):
-    rows = np.moveaxis(x, axis, -1)
-    found = [_first_maximum(rows[index].tolist()) for index in np.ndindex(rows.shape[:-1])]
-    return Near(np.reshape(found, rows.shape[:-1]), dtype="int64")
+    is_peak = np.isnan(x) | (x == x.max(axis, keepdims=True))  # a NaN makes the maximum NaN
+    return Near((is_peak.cumsum(axis) == 0).sum(axis), dtype="int64")
 
 
 ARGMAX = Record(
