@@ -31,6 +31,18 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def architecture_for(major: int, minor: int) -> str:
+    """Machine code also runs on later GPUs of the same major version."""
+    _, known = _nvrtc().nvrtcGetSupportedArchs()
+    if fitting := [number for number in known if 10 * major <= number <= 10 * major + minor]:
+        return f"sm_{max(fitting)}"
+    too_old = 10 * major + minor < min(known)
+    advice = "the `gpu` extra goes back to 5.0" if too_old else "try the newest `gpu-cuda13` extra"
+    raise BackendError(
+        f"NVRTC {nvrtc_version()} cannot compile for compute capability {major}.{minor}; {advice}"
+    )
+
+
 def compile_source(source: str, architecture: str, product: Literal["CUBIN", "PTX"]) -> bytes:
     nvrtc = _nvrtc()
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *OPTIONS)]
@@ -61,7 +73,7 @@ def cache_folder() -> Path:
 def cached_cubin(source: str, architecture: str) -> bytes:
     """A file starts with its contents' digest, so a damaged one is compiled again."""
     key = hashlib.sha256(repr((source, architecture, OPTIONS, nvrtc_version())).encode())
-    path = cache_folder() / f"{key.hexdigest()}.kernel"
+    path = cache_folder() / "cuda" / f"{key.hexdigest()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():

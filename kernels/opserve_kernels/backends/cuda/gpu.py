@@ -7,7 +7,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from opserve_kernels.backends.cuda.compiler import INSTALL_HINT, cached_cubin, nvrtc_version
+from opserve_kernels.backends.cuda.compiler import (
+    INSTALL_HINT,
+    architecture_for,
+    cached_cubin,
+    nvrtc_version,
+)
 from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray, Gemm
 from opserve_kernels.backends.cuda.render import ENTRY_POINT, THREADS
 from opserve_kernels.errors import BackendError, DeviceLostError
@@ -66,20 +71,17 @@ REQUIREMENTS: dict[str, Callable[[], str]] = {
 
 
 def _guarded(method: Callable[Concatenate["Gpu", P], T]) -> Callable[Concatenate["Gpu", P], T]:
-    """An error is sticky if the next call fails too. Asking catches those that cuBLAS renames."""
+    """Run on this GPU, whichever thread calls, and raise the errors that `Device` promises."""
 
     @functools.wraps(method)
     def call(self: "Gpu", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return method(self, *args, **kwargs)
-        except RuntimeError as error:
+        for _ in range(2):
             try:
-                self.runtime.deviceSynchronize()
-            except RuntimeError as sticky:
-                raise DeviceLostError(str(sticky)) from error
-            if any(name in str(error) for name in _OUT_OF_MEMORY):
-                raise MemoryError(str(error)) from error
-            raise
+                self.select()
+                return method(self, *args, **kwargs)
+            except RuntimeError as error:
+                self.recover_from(error)
+        raise MemoryError(f"cuda:{self.index} is out of memory")
 
     return call
 
@@ -88,44 +90,63 @@ class Gpu:
     def __init__(self, index: int) -> None:
         for requirement in REQUIREMENTS.values():
             requirement()
-        self.cupy, self.cublas = _cupy(), _cublas()
-        self.runtime = self.cupy.cuda.runtime
+        self._cuda, self._cublas = _cupy().cuda, _cublas()
+        self._runtime = self._cuda.runtime
         self.index = index
         self.used_bytes = 0
         try:
-            self.runtime.setDevice(index)
-            properties = self.runtime.getDeviceProperties(index)
-            side = [self.cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS - 1)]
-            self._handle = self.cublas.create()
-            self.cublas.setMathMode(self._handle, _EXACT_PARTIAL_SUMS)
+            self.select()
+            properties = self._runtime.getDeviceProperties(index)
+            # CuPy's default pool may be shared with code that frees in another stream's order.
+            self._pool = self._cuda.MemoryPool()
+            side = [self._cuda.Stream(non_blocking=True) for _ in range(STREAMS - 1)]
+            self._handle = self._cublas.create()
+            self._cublas.setMathMode(self._handle, _EXACT_PARTIAL_SUMS)
         except RuntimeError as error:
             raise BackendError(f"cuda:{index} did not start: {error}") from None
         self.name: str = properties["name"].decode()
         self.memory_bytes: int = properties["totalGlobalMem"]
-        self._architecture = f"sm_{properties['major']}{properties['minor']}"
-        self._streams = [self.cupy.cuda.Stream.null, *side]
+        self._architecture = architecture_for(properties["major"], properties["minor"])
+        self._streams = [self._cuda.Stream.null, *side]
+
+    def select(self) -> None:
+        """The earlier choice is not put back: choosing GPU 0 would make a context on it too."""
+        self._runtime.setDevice(self.index)
+
+    def recover_from(self, error: RuntimeError) -> None:
+        """Return only if the call that failed is worth another try.
+
+        An error is sticky if the next call fails too. Asking catches those that cuBLAS renames.
+        """
+        try:
+            self._runtime.deviceSynchronize()
+        except RuntimeError as sticky:
+            raise DeviceLostError(str(sticky)) from error
+        if not any(name in str(error) for name in _OUT_OF_MEMORY):
+            raise error
+        self._pool.free_all_blocks()  # the driver and cuBLAS allocate outside the pool
 
     @_guarded
     def load(self, source: str) -> Any:
-        module = self.cupy.cuda.Module()
+        module = self._cuda.Module()
         module.load(cached_cubin(source, self._architecture))
         return module.get_function(ENTRY_POINT)
 
     @_guarded
     def allocate(self, size: int, itemsize: int) -> DeviceArray:
-        owner = self.cupy.empty(size * itemsize, np.uint8)
-        self.used_bytes = self.cupy.get_default_memory_pool().total_bytes()
-        return DeviceArray(owner.data.ptr, itemsize, owner)
+        owner = self._pool.malloc(size * itemsize)
+        self.used_bytes = self._pool.total_bytes()
+        return DeviceArray(owner.ptr, itemsize, owner)
 
     @_guarded
     def copy_in(self, device: int, host: int, nbytes: int, stream: int) -> None:
-        direction = self.runtime.memcpyHostToDevice
-        self.runtime.memcpyAsync(device, host, nbytes, direction, self._streams[stream].ptr)
+        direction = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(device, host, nbytes, direction, self._streams[stream].ptr)
 
     @_guarded
     def copy_out(self, host: int, device: int, nbytes: int, stream: int) -> None:
-        direction = self.runtime.memcpyDeviceToHost
-        self.runtime.memcpyAsync(host, device, nbytes, direction, self._streams[stream].ptr)
+        direction = self._runtime.memcpyDeviceToHost
+        self._runtime.memcpyAsync(host, device, nbytes, direction, self._streams[stream].ptr)
 
     @_guarded
     def launch(self, function: Any, blocks: int, arguments: bytes, stream: int) -> None:
@@ -134,7 +155,7 @@ class Gpu:
 
     @_guarded
     def gemm(self, call: Gemm) -> None:
-        blas, runtime = self.cublas, self.runtime
+        blas, runtime = self._cublas, self._runtime
         element = {
             "float16": runtime.CUDA_R_16F,
             "bfloat16": runtime.CUDA_R_16BF,
@@ -143,29 +164,31 @@ class Gpu:
         }[call.dtype]
         wide = call.dtype == "float64"
         one, zero = (np.array(value, np.float64 if wide else np.float32) for value in (1, 0))
-        blas.gemmEx(
-            self._handle,
-            blas.CUBLAS_OP_T if call.transpose_a else blas.CUBLAS_OP_N,
-            blas.CUBLAS_OP_T if call.transpose_b else blas.CUBLAS_OP_N,
-            *(call.m, call.n, call.k, one.ctypes.data),
-            *(call.a, element, call.lda),
-            *(call.b, element, call.ldb),
-            *(zero.ctypes.data, call.c, element, call.m),
-            blas.CUBLAS_COMPUTE_64F if wide else blas.CUBLAS_COMPUTE_32F,
-            blas.CUBLAS_GEMM_DEFAULT,
-        )
+        with self._streams[0]:  # CuPy hands cuBLAS the thread's current stream
+            blas.gemmEx(
+                self._handle,
+                blas.CUBLAS_OP_T if call.transpose_a else blas.CUBLAS_OP_N,
+                blas.CUBLAS_OP_T if call.transpose_b else blas.CUBLAS_OP_N,
+                *(call.m, call.n, call.k, one.ctypes.data),
+                *(call.a, element, call.lda),
+                *(call.b, element, call.ldb),
+                *(zero.ctypes.data, call.c, element, call.m),
+                blas.CUBLAS_COMPUTE_64F if wide else blas.CUBLAS_COMPUTE_32F,
+                blas.CUBLAS_GEMM_DEFAULT,
+            )
 
     @_guarded
     def synchronize(self) -> None:
-        self.runtime.deviceSynchronize()
+        self._runtime.deviceSynchronize()
 
+    @_guarded
     def pin(self, host: int, nbytes: int) -> bool:
         try:
-            self.runtime.hostRegister(host, nbytes, 0)
-        except self.runtime.CUDARuntimeError:
+            self._runtime.hostRegister(host, nbytes, 0)
+        except self._runtime.CUDARuntimeError:
             return False  # unpinned memory is slower, and still right
         return True
 
     @_guarded
     def unpin(self, host: int) -> None:
-        self.runtime.hostUnregister(host)
+        self._runtime.hostUnregister(host)

@@ -99,6 +99,9 @@ INLINE Pack<T> gather(const T* array, const Axis (&axes)[RANK], u64 position) {
     Pack<T> pack;
     u64 column = position % axes[0].size, offset = locate(axes, position);
     if (column + WIDTH <= axes[0].size) {
+        const u64 word_bytes = sizeof(typename Word<sizeof(Pack<T>)>::type);
+        if (axes[0].stride == 1 && (u64)(array + offset) % word_bytes == 0)
+            return load<true>(array, offset, 0);
 #pragma unroll
         for (int j = 0; j < WIDTH; ++j) pack.lane[j] = array[offset + j * axes[0].stride];
         return pack;

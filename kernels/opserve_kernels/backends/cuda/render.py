@@ -84,6 +84,9 @@ def _constant(dtype: str, bits: int) -> str:
     if dtype not in FLOATS:
         return f"{bits}{'LL' if dtype == 'int64' else ''}"
     value = np.array(bits, f"i{ITEM_BYTES[dtype]}").view(dtype)[()]
+    if not np.isfinite(value):
+        whole = f"int{8 * value.itemsize}"
+        return _PRIMITIVES[whole]["reinterpret"].format(_constant(whole, bits))
     return f"{value!s}{'f' if dtype == 'float32' else ''}"  # the shortest digits that round-trip
 
 
