@@ -1,24 +1,64 @@
 """Check a back end against answers worked out without it."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from opserve_kernels.backends.base import Backend
-from opserve_kernels.errors import BackendError
+from opserve_kernels.dtypes import FLOATS, HostArray, spec_of
+from opserve_kernels.errors import BackendError, OpError
+from opserve_kernels.graph.fuse import Launch
 from opserve_kernels.local import run_on
 from opserve_kernels.ops import OPS
+from opserve_kernels.record import Op
+from opserve_kernels.source import example_attrs, example_dtypes, example_inputs, example_program
+
+_LONG = 4099  # whole tiles and a tail, on every back end
+# Two back ends may each be off by the error bound, and then round in opposite directions.
+_TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "float64": 1e-12}
 
 
 def check_backend(backend: Backend) -> None:
     """Run a kernel and a matrix product, and raise BackendError unless both are right."""
-    points = np.linspace(-3, 3, 67, dtype=np.float32)
+    points = np.linspace(-3, 3, _LONG, dtype=np.float32)
     gelu = run_on(backend, OPS["gelu"], {"x": points}, {}, None, {})["out"]
-    if not np.allclose(gelu, [x * math.erfc(-x / math.sqrt(2)) / 2 for x in points], 1e-5, 1e-7):
+    expected = [x * math.erfc(-x / math.sqrt(2)) / 2 for x in points.tolist()]
+    if not np.allclose(gelu, expected, 1e-5, 1e-7):
         raise BackendError(f"gelu gave a wrong answer on {backend.device}")
-    # 2048.25 needs more bits than TF32 has.
-    factors: dict[str, Any] = {"x": [[2048.25, 1, 0], [1, 2, 3]], "y": [[1, 0], [0, 2], [4, -1]]}
-    product = run_on(backend, OPS["mul"], factors, {}, None, {})["out"]
-    if product.tolist() != [[2048.25, 2], [13, 1]]:
+    # Every sum is exact in float32. x has more bits than TF32, and sizes that tensor cores take.
+    x = 2049 + np.arange(32 * 64).reshape(32, 64) % 61
+    y = np.arange(64 * 48).reshape(64, 48) % 7 - 3
+    factors = {"x": x.astype(np.float32), "y": y.astype(np.float32)}
+    if not np.array_equal(run_on(backend, OPS["mul"], factors, {}, None, {})["out"], x @ y):
         raise BackendError(f"mul gave a wrong answer on {backend.device}")
+
+
+def compare_ops(backend: Backend, peer: Backend) -> Iterator[tuple[str, bool]]:
+    """Run each op's example in each dtype on both, and yield its name and whether they agree."""
+    promised_same_bits = {backend.name, peer.name} == {"cuda", "llvm"}
+    for op in OPS.values():
+        for dtype in example_dtypes(op):
+            outputs, expected = (_run_long_example(each, op, dtype) for each in (backend, peer))
+            tasks = example_program(op, dtype).plan.tasks
+            exact = promised_same_bits and all(isinstance(task, Launch) for task in tasks)
+            agree = all(_agree(outputs[name], expected[name], exact) for name in expected)
+            yield f"{op.name} in {dtype}", agree
+
+
+def _run_long_example(backend: Backend, op: Op, dtype: str) -> dict[str, HostArray]:
+    """The inputs are repeated along their first axis, if the op's shape rule allows that."""
+    inputs, attrs = example_inputs(op, dtype), example_attrs(op, dtype)
+    with suppress(OpError):
+        long = {name: array.repeat(_LONG, axis=0) for name, array in inputs.items()}
+        return run_on(backend, op, long, attrs, None, {})
+    return run_on(backend, op, inputs, attrs, None, {})
+
+
+def _agree(actual: HostArray, expected: HostArray, exact: bool) -> bool:
+    dtype = spec_of(expected).dtype
+    if exact or dtype not in FLOATS:
+        return actual.tobytes() == expected.tobytes()
+    tolerance = _TOLERANCES[dtype]
+    return np.allclose(actual.astype(float), expected.astype(float), tolerance, tolerance / 100)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opserve_kernels.dtypes import Spec
+from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES, HostArray, spec_of
 from opserve_kernels.errors import OpError
 from opserve_kernels.formula.kernel import Kernel
 from opserve_kernels.graph.check import Program, check
@@ -13,21 +13,38 @@ from opserve_kernels.graph.model import Graph
 from opserve_kernels.record import Op
 
 
+def example_dtypes(op: Op) -> tuple[str, ...]:
+    """The floats that an op takes, or if it takes none, makes."""
+    taken = (declared.dtypes for declared in op.inputs.values() if declared.is_float)
+    return tuple(dtype for dtype in next(taken, FLOATS) if dtype in FLOATS)
+
+
+def example_inputs(op: Op, dtype: str) -> dict[str, HostArray]:
+    return {
+        name: np.array(
+            value, NUMPY_DTYPES[dtype if op.inputs[name].is_float else op.inputs[name].dtypes[0]]
+        )
+        for name, value in op.example_inputs.items()
+    }
+
+
+def example_attrs(op: Op, dtype: str) -> dict[str, object]:
+    """An op with no float input makes the dtype that its attribute of that name says."""
+    has_floats = any(declared.is_float for declared in op.inputs.values())
+    makes = {"dtype": dtype} if "dtype" in op.attrs.model_fields and not has_floats else {}
+    return {**op.example_attrs, **makes}
+
+
 def example_program(op: Op, dtype: str, given: Iterable[tuple[str, object]] = ()) -> Program:
     """The op's example in some dtype, with other attributes if any are given."""
     given = list(given)
     replaced = {op.attrs.legacy_names.get(name, name) for name, _ in given}
-    defaults = [(name, v) for name, v in op.example_attrs.items() if name not in replaced]
+    defaults = [(name, v) for name, v in example_attrs(op, dtype).items() if name not in replaced]
     try:
         attrs = op.parse_attrs(defaults + given)
     except OpError as error:
         raise OpError(f"{op.name}: {error}") from None
-    specs = {
-        name: Spec(
-            dtype if op.inputs[name].is_float else op.inputs[name].dtypes[0], np.shape(value)
-        )
-        for name, value in op.example_inputs.items()
-    }
+    specs = {name: spec_of(array) for name, array in example_inputs(op, dtype).items()}
     return check(Graph.of_op(op.name, specs, op.outputs, attrs.structure()), [attrs], specs)
 
 
