@@ -40,13 +40,14 @@ def build(source):
     return ctypes.CDLL(str(path))
 
 
-def run_grid(library, blocks, arguments, spans, backwards):
+def run_grid(library, blocks, skipped, arguments, spans, backwards):
     """Returns the (address, bytes) of the access that a GPU would refuse, if there was one."""
     live, fault = np.array(sorted(spans), np.uint64), np.zeros(2, np.uint64)
     with _running:
         library.run_grid(
             arguments,
             ctypes.c_uint(blocks),
+            ctypes.c_uint(skipped),
             backwards,
             live.ctypes,
             ctypes.c_long(len(live)),

@@ -27,12 +27,13 @@ class _Handle:
 class SimulatedGpu:
     """Nothing runs until `synchronize`, which interleaves the streams in a seeded, unfair order.
 
-    A fault is sticky, as on a GPU. `edit_source` changes each kernel before it is built.
+    A fault is sticky, as on a GPU. `edit_source` changes each kernel before it is built, and
+    `skipped_blocks` leaves out the start of each grid, to reach the end of a huge tensor.
     """
 
     name = "Simulated GPU"
 
-    def __init__(self, index=0, *, memory_bytes=8 << 30, seed=0, edit_source=str):
+    def __init__(self, index=0, *, memory_bytes=8 << 30, seed=0, edit_source=str, skipped_blocks=0):
         self.index = index
         self.memory_bytes = memory_bytes
         self.peak_bytes = 0
@@ -40,6 +41,7 @@ class SimulatedGpu:
         self.streams_used = set()
         self.pinned = {}
         self._edit_source = edit_source
+        self._skipped_blocks = skipped_blocks
         self._random = random.Random(seed)
         self._queues = [deque() for _ in range(STREAMS)]
         self._reserved = {}  # the bytes at each address, as the host sees them
@@ -145,7 +147,8 @@ class SimulatedGpu:
             if loaded() is None:
                 self._fail("a kernel was unloaded before it ran")
             backwards = self._random.getrandbits(1)
-            if fault := run_grid(loaded().target, blocks, arguments, self._spans(), backwards):
+            grid = loaded().target, blocks, self._skipped_blocks
+            if fault := run_grid(*grid, arguments, self._spans(), backwards):
                 address, nbytes = fault
                 kind = "a misaligned" if address % nbytes else "an illegal"
                 self._fail(f"{kind} access of {nbytes} bytes by a kernel")

@@ -44,17 +44,17 @@ UNCHECKED void __asan_handle_no_return() {}
 
 UNCHECKED long arguments_size() { return sizeof(Arguments); }
 
-UNCHECKED void run_grid(const void* packed, unsigned blocks, int backwards, const Span* live,
-                        long live_count, Fault* report) {
+UNCHECKED void run_grid(const void* packed, unsigned blocks, unsigned skipped, int backwards,
+                        const Span* live, long live_count, Fault* report) {
     Arguments arguments;
     memcpy(&arguments, packed, sizeof(arguments));
     spans = live, span_count = live_count, fault = report;
     stack_top = (Address)__builtin_frame_address(0) + 4096 + 2 * sizeof(Arguments);
     gridDim.x = blocks;
     if (__builtin_setjmp(escape)) return;
-    for (unsigned block = 0; block < blocks; ++block)
+    for (unsigned block = skipped; block < blocks; ++block)
         for (unsigned thread = 0; thread < BLOCK_THREADS; ++thread) {
-            blockIdx.x = backwards ? blocks - 1 - block : block;
+            blockIdx.x = backwards ? blocks - 1 - (block - skipped) : block;
             threadIdx.x = backwards ? BLOCK_THREADS - 1 - thread : thread;
             opserve_kernel(arguments);
         }

@@ -10,12 +10,14 @@
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
-#define __fadd_rn(a, b) ((float)(a) + (float)(b))
-#define __fsub_rn(a, b) ((float)(a) - (float)(b))
-#define __fmul_rn(a, b) ((float)(a) * (float)(b))
-#define __fdiv_rn(a, b) ((float)(a) / (float)(b))
-#define __fmaf_rn __builtin_fmaf
-#define __fsqrt_rn __builtin_sqrtf
+// A GPU's float32 arithmetic returns one NaN, where a CPU's keeps an operand's sign and payload.
+#define CANONICAL(value) ({ const float f = value; f == f ? f : __builtin_nanf("0x7FFFFF"); })
+#define __fadd_rn(a, b) CANONICAL((float)(a) + (float)(b))
+#define __fsub_rn(a, b) CANONICAL((float)(a) - (float)(b))
+#define __fmul_rn(a, b) CANONICAL((float)(a) * (float)(b))
+#define __fdiv_rn(a, b) CANONICAL((float)(a) / (float)(b))
+#define __fmaf_rn(a, b, c) CANONICAL(__builtin_fmaf(a, b, c))
+#define __fsqrt_rn(a) CANONICAL(__builtin_sqrtf(a))
 #define __dadd_rn(a, b) ((double)(a) + (double)(b))
 #define __dsub_rn(a, b) ((double)(a) - (double)(b))
 #define __dmul_rn(a, b) ((double)(a) * (double)(b))

@@ -1,0 +1,88 @@
+"""bench/gpu.py's logic, on the simulated GPU with a clock that always reads the same."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bench import gpu as bench
+from opserve_kernels.local import run_on
+from opserve_kernels.ops import OPS
+from opserve_kernels.source import example_attrs
+from tests.cuda.kernels import llvm
+from tests.support.server import ROOT
+from tests.support.simulated_gpu import SimulatedGpu
+
+NBYTES = 1 << 16
+
+
+@pytest.fixture
+def rig():
+    backend = bench.QueueingBackend(SimulatedGpu())
+
+    def one_millisecond(work):
+        work()
+        backend.gpu.synchronize()
+        return 1e-3
+
+    return bench.Rig(backend, one_millisecond, lambda *_: None, None)
+
+
+def test_every_op_that_does_work_gets_a_row_with_the_bytes_that_it_moves(rig, capsys):
+    bench.report(rig, list(OPS), NBYTES)
+    lines = capsys.readouterr().out.splitlines()
+    timed = {line.split()[1] for line in lines if line.startswith("| ")}
+    assert OPS.keys() - timed == {"add_grad", "cast_grad"}  # which only pass their input on
+    assert "| gelu | float32 | 1.000 | 100% |  |  |" in lines
+    assert "| gelu_grad tanh | bfloat16 | 1.000 | 150% |  |  |" in lines
+    assert "| dropout | float16 | 1.000 | 125% |  |  |" in lines
+    assert "| mul | float32 | 1.000 |  |  |  |" in lines
+    assert "PyTorch's were not checked" in lines[-1]
+    assert not rig.backend.gpu.pinned
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "share", "slowdown", "misses"),
+    [
+        ("float32", "elementwise", 0.85, 1.10, []),
+        ("float32", "elementwise", 0.84, None, ["bandwidth"]),
+        ("float16", "elementwise", 0.70, 1.11, ["PyTorch"]),
+        ("bfloat16", "elementwise", 0.69, 1.11, ["bandwidth", "PyTorch"]),
+        ("float32", "product", 0.01, 1.05, []),
+        ("float32", "product", 0.01, 1.06, ["PyTorch"]),
+        ("float32", "other", 0.01, 9, []),
+    ],
+)
+def test_the_targets(dtype, kind, share, slowdown, misses):
+    assert bench.Row("op", dtype, kind, 1, share, slowdown).misses == misses
+
+
+@pytest.mark.parametrize("case", bench.PYTORCH)
+def test_pytorch_is_given_the_same_work(case, rig):
+    rig = rig._replace(torch=pytest.importorskip("torch"), torch_device="cpu")
+    name, attrs = bench.CASES[case]
+    op = OPS[name]
+    inputs = bench.make_inputs(op, "float32", NBYTES)
+    ours = run_on(llvm(), op, inputs, {**example_attrs(op, "float32"), **attrs}, None, {})
+    tensors = (bench.to_torch(rig, array) for array in inputs.values())
+    theirs = bench.PYTORCH[case](rig.torch.ops.aten, *tensors)
+    for mine, other in zip(ours.values(), theirs if type(theirs) is tuple else [theirs]):  # noqa: B905
+        if name in ("dropout", "rrelu"):  # the random streams differ
+            assert abs(mine).mean() == pytest.approx(abs(other.numpy()).mean(), 0.05)
+        else:
+            np.testing.assert_allclose(mine, other.numpy(), 1e-4, 1e-4)
+    assert bench.time_op(rig, case, "bfloat16", NBYTES, 1).slowdown == 1
+
+
+def test_with_no_gpu_it_says_what_is_missing(driverless_cupy):
+    ended = subprocess.run([sys.executable, "bench/gpu.py"], cwd=ROOT, capture_output=True)
+    assert (ended.returncode, ended.stdout) == (2, b"")
+    assert ended.stderr.startswith(b"bench/gpu.py needs a GPU: no NVIDIA driver was found")
+
+
+@pytest.mark.gpu
+def test_it_runs_on_a_gpu():
+    command = [sys.executable, "bench/gpu.py", "--mib", "4", "gelu", "mul"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "Targets missed: " in ended.stdout, ended.stderr

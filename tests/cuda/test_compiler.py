@@ -1,0 +1,149 @@
+"""NVRTC, which needs no GPU: what the kernels compile to, and the cache on disk."""
+
+import itertools
+import os
+import re
+
+import pytest
+
+from opserve_kernels import BackendError
+from opserve_kernels.backends.cuda import compiler
+from opserve_kernels.backends.cuda.reduce import Reducer, render_reducer
+from opserve_kernels.backends.cuda.render import ENTRY_POINT, render
+from opserve_kernels.dtypes import MASKS
+from tests.cuda.kernels import KERNELS
+
+pytest.importorskip("cuda.bindings", reason="needs NVRTC")
+
+SAMPLE = {
+    ("gelu-float16", "sm_90"),
+    ("gelu_grad-bfloat16", "sm_80"),
+    ("dropout-float32", "sm_90"),
+    ("rrelu-float64", "sm_80"),
+    ("label_smooth-prior-bfloat16", "sm_90"),
+    ("add-deep-float32", "sm_80"),
+    ("adamw-float32", "sm_90"),
+    ("gelu-bfloat16", "sm_75"),  # which has no instruction that rounds to bfloat16
+}
+MATRIX = [
+    pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.slow)
+    for case in sorted({*itertools.product(KERNELS, ["sm_80", "sm_90"]), *SAMPLE})
+]
+TINY = f'extern "C" __global__ void {ENTRY_POINT}(int* out) {{ *out = 1; }}'
+
+
+@pytest.fixture
+def clean_ptx(monkeypatch):
+    """Compiles down to machine code, where a spilled register is an error, and checks the PTX."""
+    flags = ("--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error")
+    strict = (f"--ptxas-options={flag}" for flag in flags)
+    monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, *strict))
+
+    def compile_and_check(source, architecture):
+        ptx = compiler.compile_source(source, architecture, "PTX").decode()
+        assert f".target {architecture}" in ptx
+        assert f".entry {ENTRY_POINT}(" in ptx
+        assert not re.findall(r"\S*\.(?:local|ftz|approx)\S*", ptx)
+        # Without a rounding mode, the assembler may contract these into an fma.
+        assert not re.findall(r"\b(?:add|sub|mul)\.f(?:32|64)", ptx)
+        return ptx
+
+    return compile_and_check
+
+
+def wide_accesses(ptx, kind):
+    return len(re.findall(rf"{kind}\.global\S*\.(?:v4\.[a-z]32|v2\.[a-z]64)", ptx))
+
+
+@pytest.mark.parametrize(("name", "architecture"), MATRIX)
+def test_kernels_compile_to_wide_accesses(name, architecture, clean_ptx):
+    kernel = KERNELS[name]
+    ptx = clean_ptx(render(kernel), architecture)
+    read = [operand.dtype for operand in kernel.operands if operand.kind == "dense"]
+    for kind, dtypes in {"ld": read, "st": kernel.result_dtypes}.items():
+        assert wide_accesses(ptx, kind) >= 2 * sum(dtype not in MASKS for dtype in dtypes)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("reduction", ["sum", "max", "argmax"])
+def test_reductions_compile(reduction, dtype, architecture, clean_ptx):
+    assert "ld.global" in clean_ptx(render_reducer(Reducer(reduction, dtype)), architecture)
+
+
+def test_the_checks_notice_flushing_and_local_memory(clean_ptx, monkeypatch):
+    indexed = TINY.replace(
+        "*out = 1;", "int a[99]; for (int i = 0; i < 99; ++i) a[i] = out[i]; *out = a[out[99]];"
+    )
+    with pytest.raises(BackendError, match=r"(?i)local memory"):
+        clean_ptx(indexed, "sm_90")
+    monkeypatch.setattr(compiler, "OPTIONS", ("--ftz=true",))
+    with pytest.raises(AssertionError, match="ftz"):
+        clean_ptx(render(KERNELS["gelu-float32"]), "sm_90")
+
+
+def test_a_gpu_gets_the_newest_architecture_that_it_can_run():
+    assert compiler.architecture_for(9, 0) == "sm_90"
+    assert compiler.architecture_for(8, 6) == "sm_86"
+    assert compiler.architecture_for(9, 5) == "sm_90"
+    with pytest.raises(BackendError, match=r"compute capability 3\.7; the `gpu` extra"):
+        compiler.architecture_for(3, 7)
+    with pytest.raises(BackendError, match=r"compute capability 99\.0; try the newest"):
+        compiler.architecture_for(99, 0)
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """The sources that reach NVRTC, with the cache in `tmp_path`."""
+    sources, real = [], compiler.compile_source
+    monkeypatch.setenv("OPSERVE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_source", lambda *a: sources.append(a[0]) or real(*a))
+    return sources
+
+
+def test_the_cache_is_reused_only_for_the_same_source_gpu_and_compiler(compiled, monkeypatch):
+    cubin = compiler.cached_cubin(TINY, "sm_90")
+    assert cubin.startswith(b"\x7fELF")
+    assert compiler.cached_cubin(TINY, "sm_90") == cubin
+    assert len(compiled) == 1
+    assert compiler.cached_cubin(TINY, "sm_80") != cubin
+    assert compiler.cached_cubin(TINY.replace("= 1", "= 2"), "sm_90") != cubin
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: "99.0")
+    compiler.cached_cubin(TINY, "sm_90")
+    assert len(compiled) == 4
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:99] + b[98:-1]])
+def test_a_damaged_file_is_replaced(damage, compiled, tmp_path):
+    cubin = compiler.cached_cubin(TINY, "sm_90")
+    (file,) = tmp_path.rglob("*.kernel")
+    file.write_bytes(damage(file.read_bytes()))
+    assert [compiler.cached_cubin(TINY, "sm_90") for _ in range(2)] == [cubin, cubin]
+    assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(compiled, tmp_path):
+    (tmp_path / "cuda").write_text("a file, which stops even root from making the folder")
+    assert all(compiler.cached_cubin(TINY, "sm_90").startswith(b"\x7fELF") for _ in range(2))
+    assert len(compiled) == 2
+
+
+def test_the_cache_keeps_only_its_newest_files(compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHED_FILES", 2)
+    (tmp_path / "mine.kernel").write_text("not the cache's")
+    sources = [TINY.replace("= 1", f"= {number}") for number in range(4)]
+    for source in sources:
+        compiler.cached_cubin(source, "sm_90")
+        for file in (tmp_path / "cuda").iterdir():
+            os.utime(file, (0, file.stat().st_mtime - 10))
+    assert len(list((tmp_path / "cuda").iterdir())) == 2
+    assert (tmp_path / "mine.kernel").exists()
+    for source in sources[2:]:
+        compiler.cached_cubin(source, "sm_90")
+    assert compiled == sources
+
+
+def test_the_cache_folder_follows_xdg(monkeypatch):
+    monkeypatch.delenv("OPSERVE_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
+    assert str(compiler.cache_folder()) == "/somewhere/opserve"
