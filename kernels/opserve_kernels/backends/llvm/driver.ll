@@ -1,12 +1,11 @@
-; Drives any kernel over its elements, a tile at a time. Broadcast operands and random draws are
-; first written out as tiles, and a ragged last tile goes through scratch memory, so a kernel is
-; only ever one loop over whole vectors. Each thread calls @drive with the same launch.
+; Drives any kernel over its elements, a tile at a time. Broadcast operands are first written out
+; as tiles, and a ragged last tile goes through scratch memory, so a kernel is only ever one loop
+; over whole vectors. Each thread calls @drive with the same launch.
 
 ; cursor, size, elements claimed at a time, kernel, scalars, number of arrays, arrays
 %Launch = type { i64, i64, i64, ptr, ptr, i64, [0 x %Array] }
-; role (0 read, 1 write, 2 broadcast, 3 draws), bytes per element, address or seed, detail.
-; The detail is a broadcast's %Layout, or the draws' offset + stream * 2^32.
-%Array = type { i64, i64, i64, i64 }
+; role (0 read, 1 write, 2 broadcast), bytes per element, address, a broadcast's %Layout
+%Array = type { i64, i64, ptr, ptr }
 ; period, rank, then size and stride of each axis, innermost first
 %Layout = type { i64, i64, [0 x [2 x i64]] }
 
@@ -91,15 +90,15 @@ entry:
   %fields = load %Array, ptr %array
   %role = extractvalue %Array %fields, 0
   %item = extractvalue %Array %fields, 1
-  %word = extractvalue %Array %fields, 2
-  %detail = extractvalue %Array %fields, 3
-  %base = inttoptr i64 %word to ptr
+  %base = extractvalue %Array %fields, 2
+  %layout = extractvalue %Array %fields, 3
   %skipped = mul i64 %first, %item
   %direct = getelementptr i8, ptr %base, i64 %skipped
   %bytes = mul i64 %count, %item
   br i1 %finishing, label %finish, label %prepare
 prepare:
-  switch i64 %role, label %dense [i64 2, label %broadcast  i64 3, label %draws]
+  %is.broadcast = icmp eq i64 %role, 2
+  br i1 %is.broadcast, label %broadcast, label %dense
 dense:
   br i1 %ragged, label %copy.in, label %in.place
 in.place:
@@ -108,11 +107,7 @@ copy.in:
   call void @llvm.memcpy.p0.p0.i64(ptr %scratch, ptr %direct, i64 %bytes, i1 false)
   br label %staged
 broadcast:
-  %layout = inttoptr i64 %detail to ptr
   call void @expand(ptr %scratch, ptr %base, ptr %layout, i64 %item, i64 %first, i64 %count)
-  br label %staged
-draws:
-  call void @draw(ptr %scratch, i64 %word, i64 %detail, i64 %first, i64 %count)
   br label %staged
 finish:
   %is.result = icmp eq i64 %role, 1

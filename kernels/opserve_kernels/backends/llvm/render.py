@@ -2,12 +2,15 @@
 
 import struct
 
+from opserve_kernels.backends.llvm.draws import render_draws
+from opserve_kernels.backends.llvm.vectors import LANES, splat, vector_of
 from opserve_kernels.dtypes import FLOATS, ITEM_BYTES
 from opserve_kernels.formula.expr import Instruction
 from opserve_kernels.formula.kernel import Body, Kernel, trace
 
-# Several registers wide: the independent chains hide the latency of a long polynomial.
-LANES = 32
+CACHE_LINE = 64
+# Elements. The hardware's own prefetching lags behind a loop with much arithmetic in it.
+PREFETCH_AHEAD = 1024
 
 _TYPES = {
     "float16": "half",
@@ -61,19 +64,6 @@ _TO_BFLOAT16 = """\
 {v} = trunc <{n} x i32> {v}.low to <{n} x i16>"""
 
 
-def splat(name: str, element: str, value: str, lanes: int) -> list[str]:
-    vector = f"<{lanes} x {element}>"
-    return [
-        f"{name}.one = insertelement {vector} poison, {element} {value}, i32 0",
-        f"{name} = shufflevector {vector} {name}.one, {vector} poison, "
-        f"<{lanes} x i32> zeroinitializer",
-    ]
-
-
-def vector_of(element: str, values: list[int]) -> str:
-    return "<" + ", ".join(f"{element} {value}" for value in values) + ">"
-
-
 def _vector(dtype: str) -> str:
     return f"<{LANES} x {_TYPES[dtype]}>"
 
@@ -102,44 +92,66 @@ def _conversion(name: str, value: str, source: str, target: str) -> list[str]:
 
 
 class _Function:
-    def __init__(self, kernel: Kernel) -> None:
+    """The kernel's operands take its arrays and its scalars in order, as backend.py passes them."""
+
+    def __init__(self, kernel: Kernel, bypass_cache: bool) -> None:
         self.kernel = kernel
+        self.bypass_cache = bypass_cache
         self.body: Body = trace(kernel)
         self.setup: list[str] = []
-        self.loop: list[str] = []
+        self.loop = ["%position = add i64 %first, %i"]
         self.values: list[str] = []
-        kinds = [operand.kind for operand in kernel.operands]
-        self.arrays = [i for i, kind in enumerate(kinds) if kind not in ("scalar", "position")]
-        self.scalars = [i for i, kind in enumerate(kinds) if kind == "scalar"]
 
-    def address(self, array: int, dtype: str) -> str:
-        name = f"%array{array}"
+    def count_before(self, number: int, *kinds: str) -> int:
+        return sum(kinds.count(operand.kind) for operand in self.kernel.operands[:number])
+
+    def address(self, number: int, dtype: str, *, prefetch: bool) -> str:
+        """Where this turn of the loop finds an operand, or a result numbered after them."""
+        past_operands = max(0, number - len(self.kernel.operands))
+        slot = self.count_before(number, "dense", "broadcast") + past_operands
+        name = f"%array{slot}"
         self.setup += [
-            f"{name}.slot = getelementptr ptr, ptr %arrays, i64 {array}",
+            f"{name}.slot = getelementptr ptr, ptr %arrays, i64 {slot}",
             f"{name} = load ptr, ptr {name}.slot",
         ]
         self.loop.append(f"{name}.at = getelementptr {_TYPES[dtype]}, ptr {name}, i64 %i")
+        for line in range(0, LANES * ITEM_BYTES[dtype] * prefetch, CACHE_LINE):
+            ahead = PREFETCH_AHEAD * ITEM_BYTES[dtype] + line
+            self.loop += [
+                f"{name}.{line} = getelementptr i8, ptr {name}.at, i64 {ahead}",
+                f"call void @llvm.prefetch.p0(ptr {name}.{line}, i32 0, i32 3, i32 1)",
+            ]
         return f"{name}.at"
 
+    def scalar(self, slot: int, element: str) -> str:
+        name = f"%scalar{slot}"
+        self.setup += [
+            f"{name}.slot = getelementptr i64, ptr %scalars, i64 {slot}",
+            f"{name} = load {element}, ptr {name}.slot",
+        ]
+        return name
+
     def operand(self, name: str, number: int, dtype: str) -> None:
-        element = _TYPES[dtype]
-        if number in self.scalars:
-            slot = self.scalars.index(number)
-            self.setup.append(f"{name}.slot = getelementptr i64, ptr %scalars, i64 {slot}")
+        kind, element = self.kernel.operands[number].kind, _TYPES[dtype]
+        slot = self.count_before(number, "scalar", "draws", "draws")  # draws take two slots
+        if kind == "scalar":
+            value = self.scalar(slot, "double" if dtype == "float32" else element)
             if dtype == "float32":
-                self.setup.append(f"{name}.wide = load double, ptr {name}.slot")
-                self.setup.append(f"{name}.value = fptrunc double {name}.wide to float")
-            else:
-                self.setup.append(f"{name}.value = load {element}, ptr {name}.slot")
-            self.setup += splat(name, element, f"{name}.value", LANES)
-        elif number in self.arrays:
-            address = self.address(self.arrays.index(number), dtype)
-            self.loop.append(f"{name} = load {_vector(dtype)}, ptr {address}, align 1")
-        else:
+                self.setup.append(f"{name}.narrow = fptrunc double {value} to float")
+                value = f"{name}.narrow"
+            self.setup += splat(name, element, value, LANES)
+        elif kind == "draws":
+            seed, place = self.scalar(slot, "i64"), self.scalar(slot + 1, "i64")
+            setup, loop = render_draws(name, seed, place, "%position")
+            self.setup += setup
+            self.loop += loop
+        elif kind == "position":
             steps = vector_of("i64", list(range(LANES)))
-            self.loop.append(f"{name}.start = add i64 %first, %i")
-            self.loop += splat(f"{name}.starts", "i64", f"{name}.start", LANES)
+            self.loop += splat(f"{name}.starts", "i64", "%position", LANES)
             self.loop.append(f"{name} = add {_vector(dtype)} {name}.starts, {steps}")
+        else:
+            address = self.address(number, dtype, prefetch=kind == "dense")
+            self.loop.append(f"{name} = load {_vector(dtype)}, ptr {address}, align 1")
 
     def instruction(self, instruction: Instruction) -> None:
         primitive, dtype, sources, number = instruction
@@ -163,10 +175,11 @@ class _Function:
         for instruction in self.body.instructions:
             self.instruction(instruction)
         results = zip(self.body.results, self.kernel.result_dtypes, strict=True)
-        for array, (result, dtype) in enumerate(results, start=len(self.arrays)):
-            address = self.address(array, dtype)
+        manner = "align 16, !nontemporal !{i32 1}" if self.bypass_cache else "align 1"
+        for number, (result, dtype) in enumerate(results, start=len(self.kernel.operands)):
+            address = self.address(number, dtype, prefetch=not self.bypass_cache)
             self.loop.append(
-                f"store {_vector(dtype)} {self.values[result]}, ptr {address}, align 1"
+                f"store {_vector(dtype)} {self.values[result]}, ptr {address}, {manner}"
             )
         newline = "\n  "
         return f"""\
@@ -188,5 +201,6 @@ done:
 """
 
 
-def render(kernel: Kernel) -> str:
-    return _Function(kernel).text()
+def render(kernel: Kernel, bypass_cache: bool = False) -> str:
+    """With `bypass_cache` the results, which must be aligned to 16 bytes, go straight to memory."""
+    return _Function(kernel, bypass_cache).text()
