@@ -89,6 +89,7 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(self._folder),
+            "RAY_worker_niceness": "0",  # or other work on the machine starves the workers
             **(environment or {}),
         }
 

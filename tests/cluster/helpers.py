@@ -2,6 +2,9 @@ import subprocess
 
 from tests.support.server import OPSERVE, Server, clean_environment
 
+KEYS = {"OPSERVE_API_KEYS": "first,second"}
+FLAGS = ("--device", "auto", "--max-workspaces", 4)
+
 
 def front_end(cluster, *flags, env=None):
     environment = {**cluster.environment, **(env or {})}

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bench.private_cluster import Cluster, is_isolated
-from tests.cluster.helpers import front_end, stop_pool
+from tests.cluster.helpers import KEYS, front_end, stop_pool
 from tests.pool.faults import Faults, ready_pids, wait_for_jobs
 from tests.support.server import Server
 
 LIMITS = ("--threads", 1, "--max-workspaces", 4, "--max-result-bytes", "1TiB")
-KEYS = {"OPSERVE_API_KEYS": "first,second"}
 
 
 @pytest.fixture(scope="package")

@@ -44,6 +44,10 @@ class Faults:
     def crashes(self):
         return len(self._read("crashed"))
 
+    def keys_seen(self):
+        """By the pid of each worker, the API keys that it started with."""
+        return {int(pid): keys for keys, pid in self._read("keys")}
+
     def order(self):
         return [tag for tag, _ in self._read("started")]
 

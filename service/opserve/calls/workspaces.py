@@ -120,7 +120,7 @@ class Workspaces:
         self._pool.check_device(device)
         while True:
             worker = await self._choose_worker(device)
-            worker.usage = worker.usage._replace(workspaces=worker.usage.workspaces + 1)
+            worker.expect_workspaces(+1)
             workspace_id = self._signed(
                 f"{worker.incarnation}-{secrets.token_hex(8)}", caller.owner
             )
@@ -138,7 +138,7 @@ class Workspaces:
             if problem := self._pool.unavailable(device):
                 raise problem
             await asyncio.sleep(0.02)
-        return min(ready, key=lambda w: (w.usage.workspaces, w.usage.workspace_bytes, w.load))
+        return min(ready, key=lambda w: (w.workspaces, w.usage.workspace_bytes, w.load))
 
     async def _make_and_count(self, space: OpenWorkspace, ttl: float) -> None:
         """It is made before it is counted, so that no search finds a counted one missing."""
@@ -156,6 +156,7 @@ class Workspaces:
             is_counted = True
         finally:
             if not is_counted:
+                space.worker.expect_workspaces(-1)
                 pool.post(Ticket(jobs.Delete(space.access), space.placement, caller.arena, ""))
 
     async def _find_missing(self, counted: list[str], caller: Caller) -> list[str]:
@@ -181,5 +182,6 @@ class Workspaces:
     async def delete(self, workspace_id: str, caller: Caller, if_version: int | None) -> None:
         async with self.open(workspace_id, caller, if_version) as space:
             await space.ask(jobs.Delete(space.access))
+        space.worker.expect_workspaces(-1)
         self._remembered.pop(workspace_id, None)
         await self._pool.release_workspaces(caller.owner, [workspace_id])

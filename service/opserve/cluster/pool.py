@@ -24,6 +24,7 @@ from opserve.worker.link import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
 
+START_SECONDS = 90
 REJOIN_SECONDS = 2
 FIND_SECONDS = 15  # longer than the keeper takes to give up on a silent worker
 _UNREACHABLE = "the Ray cluster's pool is unreachable just now"
@@ -58,12 +59,15 @@ class RayPool(Pool):
         self._memory.on_close = lambda number: loop.call_soon_threadsafe(self._forget, number)
         self._spawn(self._keep_relay())
         self._spawn(self._watch())
-        while not self._failure and not (
-            self._has_roster and all(worker.state != "starting" for worker in self.workers)
-        ):
-            await asyncio.sleep(0.05)
+        with contextlib.suppress(TimeoutError):  # a firewall may keep one worker starting for ever
+            async with asyncio.timeout(START_SECONDS):
+                while not self._failure and not self._has_settled():
+                    await asyncio.sleep(0.05)
         if self._failure and self._failure.is_refusal:
             raise StartError(self._failure.reason)
+
+    def _has_settled(self) -> bool:
+        return self._has_roster and all(worker.state != "starting" for worker in self.workers)
 
     async def stop(self) -> None:
         """The workers and their workspaces stay, for the other front ends and the next."""

@@ -2,54 +2,41 @@
 does, and passes jobs on. Ray ends a driver whose cluster is gone; the front end must live on.
 """
 
-import json
-import mmap
 import os
-import pickle
 import secrets
-import socket
-import sys
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
 from opserve.cluster import messages
 from opserve.cluster.connection import ACTOR_OPTIONS, KEEPER, UnreachableError, connect
 from opserve.cluster.keeper import Keeper
 from opserve.cluster.lane import Lane
 from opserve.cluster.layout import count
+from opserve.pool.parent import Parent
 from opserve.problems import StartError
 from opserve.worker import link
-from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 
 _HEAD = "node:__internal_head__"  # the keeper lives there, since nothing outlasts the head anyway
+_HUNG_SECONDS = 15
 
 
 class Relay:
-    def __init__(self, orders: socket.socket, descriptors: socket.socket) -> None:
-        self._orders = orders
-        self._descriptors = descriptors
-        self._telling = threading.Lock()
-        self._buffers: dict[int, HostArray] = {}
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._tell = parent.send
         self._lanes: dict[int, Lane] = {}
         self._keeper: Any = None
-
-    def _tell(self, message: object) -> None:
-        with self._telling:
-            try:
-                self._orders.sendall(link.frame(message))
-            except OSError:  # the front end is gone
-                os._exit(0)
 
     def join(self, address: str, version: str, plan: list[Any], last_cluster: str | None) -> None:
         try:
             connect(address)
-            cluster = max(count(ray.nodes(), _HEAD).items(), key=lambda node: node[1])[0]
+            nodes = ray.nodes()  # type: ignore[no-untyped-call]
+            cluster = next(node for node, is_head in count(nodes, _HEAD).items() if is_head)
             if cluster == last_cluster:
                 keeper = self._await_keeper()
             else:
@@ -75,28 +62,28 @@ class Relay:
         """A pool that was stopped on purpose stays stopped, until a new front end starts one."""
         while True:
             try:
-                return ray.get_actor(KEEPER)
+                keeper = ray.get_actor(KEEPER)
+                ray.get(keeper.version.remote(), timeout=_HUNG_SECONDS)
+                return keeper
             except ValueError:
                 self._tell(messages.NotJoined("the pool has been stopped"))
-                time.sleep(1)
+            except GetTimeoutError:  # nothing else watches the keeper
+                ray.kill(keeper, no_restart=False)
+                self._tell(messages.NotJoined("the pool's keeper hung, and is being restarted"))
+            except RayActorError:
+                self._tell(messages.NotJoined("the pool's keeper is restarting"))
+            time.sleep(1)
 
     def serve(self) -> None:
-        stream = self._orders.makefile("rb")
-
-        def read() -> Any:
-            if not (header := stream.read(link.LENGTH.size)):
-                raise ConnectionError
-            return pickle.loads(stream.read(*link.LENGTH.unpack(header)))
-
         routes = []
-        while True:
-            match message := read():
+        for message in self._parent.messages():
+            match message:
                 case messages.Route():
                     routes.append(message)
                 case link.Order():
                     self._pass_on(routes.pop(), message)
                 case link.Forget(buffer):
-                    self._buffers.pop(buffer, None)
+                    self._parent.buffers.pop(buffer, None)
                 case messages.Ask():
                     self._ask(message)
                 case messages.Open(number):
@@ -108,19 +95,10 @@ class Relay:
                     threading.Thread(target=self._lanes[number].close, daemon=True).start()
 
     def _pass_on(self, route: messages.Route, order: link.Order) -> None:
-        for batch in order.new_buffers:
-            _, descriptors, _, _ = socket.recv_fds(self._descriptors, 1, len(batch))
-            for (number, size), descriptor in zip(batch, descriptors, strict=True):
-                self._buffers[number] = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-                os.close(descriptor)
+        parent = self._parent
+        parent.map_new_buffers(order)
         if (lane := self._lanes.get(route.lane)) and not lane.is_closed:
-            inputs = {name: self._view(*place) for name, place in order.inputs.items()}
-            outputs = {name: self._view(*place) for name, place in order.outputs.items()}
-            lane.submit(route, order.job, inputs, outputs)
-
-    def _view(self, buffer: int, offset: int, size: int, dtype: str) -> HostArray:
-        memory = self._buffers[buffer] if size else None
-        return np.ndarray(size, NUMPY_DTYPES[dtype], memory, offset)
+            lane.submit(route, order.job, parent.views(order.inputs), parent.views(order.outputs))
 
     def _ask(self, ask: messages.Ask) -> None:
         def pass_back(reply: Future[object]) -> None:
@@ -136,10 +114,8 @@ class Relay:
 
 
 if __name__ == "__main__":
-    orders, descriptors, config = map(json.loads, sys.argv[1:])
-    relay = Relay(socket.socket(fileno=orders), socket.socket(fileno=descriptors))
-    threading.Thread(target=relay.join, args=config, daemon=True).start()
-    try:
-        relay.serve()
-    except ConnectionError:
-        os._exit(0)
+    parent = Parent()
+    relay = Relay(parent)
+    threading.Thread(target=relay.join, args=parent.config, daemon=True).start()
+    relay.serve()
+    os._exit(0)  # Ray's orderly exit waits for a cluster that may be gone

@@ -19,7 +19,8 @@ from opserve.worker.link import HEARTBEAT_SECONDS
 
 T = TypeVar("T")
 
-_WORKER: Any = ray.remote(concurrency_groups={"control": 1})(Worker)
+_THREADS: dict[str, Any] = {"concurrency_groups": {"control": 1}}
+_WORKER: Any = ray.remote(**_THREADS)(Worker)
 
 
 async def _within(ticks: int, reply: Awaitable[T]) -> T:
@@ -59,8 +60,8 @@ class Warden:
                 reason, is_silent = "it stopped answering", True
             except ActorUnavailableError:
                 reason = "its process or its node died"
-            except RayError as error:
-                reason = str(error).strip().splitlines()[-1]
+            except Exception as error:
+                reason = str(error).strip().rpartition("\n")[2]
                 if isinstance(error, ActorDiedError):
                     self._actor = None  # to be looked up, or made again if Ray has given up
             delay = self._backoff.after_death(was_useful=self._was_useful)
@@ -90,7 +91,7 @@ class Warden:
         hello, node = started
         self._backoff.ready_since = time.monotonic()
         while True:
-            pulse: Pulse = await _within(SILENT_TICKS, self._actor.pulse.remote())
+            pulse = await _within(SILENT_TICKS, self._take_pulse())
             if pulse.incarnation != self._incarnation:
                 return "its process died"
             if pulse.is_stuck:
@@ -98,6 +99,15 @@ class Warden:
             self._was_useful = pulse.has_worked
             self.status = self.status._replace(state="ready", hello=hello, node=node, pulse=pulse)
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _take_pulse(self) -> Pulse:
+        """One broken connection is too little to give up a worker's workspaces for."""
+        try:
+            pulse: Pulse = await self._actor.pulse.remote()
+        except ActorUnavailableError:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            pulse = await self._actor.pulse.remote()
+        return pulse
 
     async def _next_incarnation(self) -> str:
         """A life that has been called lost must not come back, so it is ended if it answers."""

@@ -1,5 +1,6 @@
 """The front end's view of one worker: its state, its queue, and the jobs that it has been sent."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Literal
@@ -13,6 +14,7 @@ State = Literal["starting", "ready", "failed"]
 # queue, where they can still be overtaken or dropped.
 AHEAD_SECONDS = 1e-3
 AHEAD_JOBS = 16
+REPORT_LAG_SECONDS = 2  # the most that a worker's usage is out of date
 
 
 class WorkerHandle(ABC):
@@ -33,6 +35,8 @@ class WorkerHandle(ABC):
         self.sent: deque[Ticket] = deque()
         self.answered = 0
         self._sent_cost = 0.0
+        self._expected_workspaces = 0
+        self._expected_until = 0.0
 
     @abstractmethod
     def transmit(self, ticket: Ticket) -> None:
@@ -45,6 +49,16 @@ class WorkerHandle(ABC):
     @property
     def load(self) -> float:
         return self.queue.cost + self._sent_cost
+
+    @property
+    def workspaces(self) -> int:
+        """Reports lag, and going by them would put a burst of new workspaces on one worker."""
+        is_recent = time.monotonic() < self._expected_until
+        return self._expected_workspaces if is_recent else self.usage.workspaces
+
+    def expect_workspaces(self, more: int) -> None:
+        self._expected_workspaces = max(0, self.workspaces + more)
+        self._expected_until = time.monotonic() + REPORT_LAG_SECONDS
 
     def fits(self, device: str) -> bool:
         return device in ("auto", self.device, self.device.partition(":")[0])
@@ -76,7 +90,7 @@ class WorkerHandle(ABC):
         for ticket in tickets:
             ticket.arena.release()
         self.sent.clear()
-        self._sent_cost = 0
+        self._sent_cost = self._expected_until = 0
         return tickets + [self.queue.pop() for _ in range(len(self.queue))]
 
     def _has_room(self) -> bool:

@@ -42,6 +42,7 @@ def _on_event(event, arguments):
         if (FOLDER / "broken").exists():
             _note("crashed", time.monotonic())
             os._exit(9)
+        _note("keys", os.environ.get("OPSERVE_API_KEYS") or "none")
         if runner := sys.modules.get("opserve.worker.runner"):
             runner.execute = _with_faults(runner.execute)
     elif arguments[0] == "opserve_kernels.backends.cuda.backend":

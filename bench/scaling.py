@@ -1,0 +1,154 @@
+"""What Ray adds to a call, and what a second node adds to the rate: `python -m bench.scaling`.
+
+Every node is on this machine, and apart from the front end's own, so tensors cross Ray's transport
+but no real network.
+"""
+
+import contextlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import numpy as np
+import psutil
+from scipy.special import ndtr
+
+from bench.private_cluster import Cluster, is_isolated, isolated, why_not_isolable
+from opserve_client import Client, Graph, Workspace
+
+SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
+CALL_SECONDS = 2
+RATE_SECONDS = 8
+CALLERS = 4  # two to a worker, so that neither waits for its next graph
+SIDE = 512
+LAYERS = 24
+
+
+class Service(NamedTuple):
+    url: str
+    front_end: psutil.Process
+
+    def wait_for_workers(self, count: int) -> None:
+        for _ in range(600):
+            workers = httpx.get(f"{self.url}/workers", trust_env=False).json()["workers"]
+            if sum(worker["state"] == "ready" for worker in workers) == count:
+                return
+            time.sleep(0.2)
+        raise TimeoutError(f"expected {count} ready workers, got {workers}")
+
+
+@contextlib.contextmanager
+def _serving(environment: Mapping[str, str], *flags: str) -> Iterator[Service]:
+    command = [sys.executable, "-m", "opserve", "serve", "--port=0", "--device=cpu", "--threads=1"]
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith("OPSERVE_")}
+    with subprocess.Popen(
+        [*command, "--log-level=warning", *flags],
+        env={**inherited, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            banner = server.stdout.readline() if server.stdout else ""
+            if not (url := re.search(r"http://\S+", banner)):
+                raise RuntimeError("the server did not start")
+            service = Service(url[0], psutil.Process(server.pid))
+            service.wait_for_workers(1)
+            yield service
+        finally:
+            server.terminate()
+
+
+def _call_cost(url: str, nbytes: int, watched: list[psutil.Process]) -> list[float]:
+    """The median seconds of a call, then the CPU seconds that each watched process spends on it."""
+    label = np.random.default_rng(0).random((nbytes // 4096, 1024), np.float32)
+    expected = 0.9 * label.astype(np.float64) + 0.1 / 1024
+    with Client(url, retries=0) as ops:
+        for _ in range(3):
+            ops.label_smooth(label)
+        before = [sum(process.cpu_times()[:2]) for process in watched]
+        times: list[float] = []
+        end = time.perf_counter() + CALL_SECONDS
+        while (started := time.perf_counter()) < end:
+            out = ops.label_smooth(label)
+            times.append(time.perf_counter() - started)
+        after = [sum(process.cpu_times()[:2]) for process in watched]
+    np.testing.assert_allclose(out, expected, rtol=1e-6)
+    spent = [(late - early) / len(times) for early, late in zip(before, after, strict=True)]
+    return [statistics.median(times), *spent]
+
+
+def _graph_rate(url: str) -> float:
+    """Graphs a second. Each is many products and gelus of resident tensors, and returns 2 KiB."""
+    random = np.random.default_rng(0)
+    x = random.standard_normal((SIDE, SIDE), np.float32)
+    w = random.standard_normal((SIDE, SIDE), np.float32) * (2 / SIDE) ** 0.5
+    graph = Graph()
+    value, expected = graph.stored("x"), x.astype(np.float64)
+    for _ in range(LAYERS):
+        value = graph.gelu(graph.mul(value, graph.stored("w")))
+        product = expected @ w
+        expected = product * ndtr(product)
+    graph.output(means=graph.mean(value, axis=0))
+    means = expected.mean(axis=0)
+
+    def keep_running(workspace: Workspace) -> float:
+        started, runs = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - started) < RATE_SECONDS:
+            got = workspace.run(graph).outputs["means"]
+            np.testing.assert_allclose(got, means, atol=1e-3 * np.abs(means).max())
+            runs += 1
+        return runs / seconds
+
+    with Client(url, retries=0) as ops, contextlib.ExitStack() as stack:
+        workspaces = [stack.enter_context(ops.workspace()) for _ in range(CALLERS)]
+        for workspace in workspaces:
+            workspace.update(x=x, w=w)
+            workspace.run(graph)
+        with ThreadPoolExecutor(CALLERS) as threads:
+            return sum(threads.map(keep_running, workspaces))
+
+
+def _measure() -> None:
+    with _serving({}, "--cpu-workers=1") as service:
+        local = [_call_cost(service.url, size, []) for size in SIZES.values()]
+    with Cluster() as cluster:
+        cluster.add_head(cpus=0)
+        cluster.add_node()
+        with _serving(cluster.environment, f"--ray-address={cluster.address}") as service:
+            watched = [service.front_end, *service.front_end.children()]
+            on_ray = [_call_cost(service.url, size, watched) for size in SIZES.values()]
+            one_node = _graph_rate(service.url)
+            cluster.add_node()
+            service.wait_for_workers(2)
+            two_nodes = _graph_rate(service.url)
+
+    print("| label_smooth, ms | local pool | Ray | Ray adds | front end's CPU | relay's CPU |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for size, (near,), (far, *cpu) in zip(SIZES, local, on_ray, strict=True):
+        cells = [f"{seconds * 1000:.2f}" for seconds in (near, far, far - near, *cpu)]
+        print(f"| {size} | {' | '.join(cells)} |")
+    print("\n| one-thread nodes | resident graphs a second | against one node |\n|---|--:|--:|")
+    for nodes, rate in enumerate((one_node, two_nodes), 1):
+        print(f"| {nodes} | {rate:.2f} | {rate / one_node:.2f} |")
+
+
+def main() -> int | str:
+    if is_isolated():
+        _measure()
+        return 0
+    if reason := why_not_isolable():
+        return f"bench.scaling {reason}"
+    command = isolated([sys.executable, "-m", "bench.scaling"])
+    return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

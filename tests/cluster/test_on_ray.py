@@ -1,0 +1,31 @@
+"""Run the suites that need a Ray cluster, each in a network namespace of its own."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from bench.private_cluster import isolated, why_not_isolable
+from tests.support.server import ROOT
+
+SUITES = {
+    "pool": ["tests/pool", "--ignore=tests/pool/test_policies.py"],
+    "cluster": ["tests/cluster/isolated", "--ignore=tests/cluster/isolated/test_nginx.py"],
+    "nginx": ["tests/cluster/isolated/test_nginx.py"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("suite", SUITES)
+def test_on_a_real_cluster(suite):
+    if reason := why_not_isolable():
+        pytest.skip(reason)
+    if suite == "nginx" and not shutil.which("nginx"):
+        pytest.skip("needs nginx")
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *SUITES[suite]]
+    done = subprocess.run(isolated(command), cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    assert done.returncode == 0
+    assert "skipped" not in done.stdout.splitlines()[-1]
