@@ -12,7 +12,12 @@ from opserve_client.wire.lists import to_lists
 from opserve_client.wire.message import DTYPE_NAMES, DTYPES, Array, BareList, Ref, Tensor
 
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
-_DLPACK_CODE_OFFSET = 20  # in a DLTensor: after the data pointer, the device and the rank
+# Where the dtype's code lies in each kind of capsule. In a DLTensor it follows the data pointer,
+# the device and the rank; a versioned capsule has four 8-byte fields before its DLTensor.
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -22,28 +27,31 @@ class _AsBits:
     """NumPy's DLPack reader knows no bfloat16, so this relabels it as uint16."""
 
     def __init__(self, tensor: Any) -> None:
-        self._capsule = tensor.__dlpack__()
-        address = _capsule_pointer(self._capsule, b"dltensor") + _DLPACK_CODE_OFFSET
-        code = ctypes.c_uint8.from_address(address)
-        self.is_bfloat16 = code.value == _DLPACK_BFLOAT
-        if self.is_bfloat16:
-            code.value = _DLPACK_UINT
+        self._tensor = tensor
+        self.is_bfloat16 = False
 
-    def __dlpack__(self, **_: object) -> Any:
-        return self._capsule
+    def __dlpack__(self, **options: object) -> Any:
+        capsule = self._tensor.__dlpack__(**options)
+        if (name := _capsule_name(capsule)) in _CODE_OFFSETS:  # NumPy refuses any other
+            address = _capsule_pointer(capsule, name) + _CODE_OFFSETS[name]
+            code = ctypes.c_uint8.from_address(address)
+            if code.value == _DLPACK_BFLOAT:
+                code.value, self.is_bfloat16 = _DLPACK_UINT, True
+        return capsule
 
 
 def _as_numpy(value: Any) -> Array:
-    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-        value = value.detach() if hasattr(value, "detach") else value
-        # PyTorch and Paddle have no NumPy form of bfloat16, or a wrong one.
-        if "bfloat16" in str(getattr(value, "dtype", "")).lower() or not hasattr(
-            value, "__array__"
-        ):
-            exported: Any = _AsBits(value)
-            array = np.from_dlpack(exported)
-            return array.view(DTYPES["bfloat16"]) if exported.is_bfloat16 else array
-    return np.asarray(value)
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    value = value.detach() if hasattr(value, "detach") else value
+    dtype = getattr(value, "dtype", None)
+    # As a NumPy array, PyTorch refuses its bfloat16, and Paddle calls it uint16.
+    is_foreign_bfloat16 = not isinstance(dtype, np.dtype) and "bfloat16" in str(dtype).lower()
+    if hasattr(value, "__array__") and not is_foreign_bfloat16:
+        return np.asarray(value)
+    exported: Any = _AsBits(value)
+    array = np.from_dlpack(exported)
+    return array.view(DTYPES["bfloat16"]) if exported.is_bfloat16 else array
 
 
 def _is_plain_numbers(value: Any) -> bool:
@@ -75,7 +83,7 @@ def as_tensors(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def as_attr(value: Any) -> Any:
     """A form that JSON carries whole: it has no NaN, and some readers no integer past 2⁶⁴."""
-    if isinstance(value, np.generic | np.ndarray):
+    if hasattr(value, "tolist") and not isinstance(value, type):  # any framework's tensor
         value = value.tolist()
     if isinstance(value, list | tuple | range):
         return [as_attr(item) for item in value]
