@@ -50,7 +50,7 @@ def opserve(*flags: object, prefix: Sequence[str] = ()) -> Iterator[Served]:
         banner = process.stdout.readline() if process.stdout else ""
         if not banner:
             raise RuntimeError(f"opserve did not start with {flags}")
-        yield Served(int(banner.split()[4].rpartition(":")[2]), process.pid)
+        yield Served(int(banner.split()[5].rpartition(":")[2]), process.pid)
 
 
 @contextlib.contextmanager
