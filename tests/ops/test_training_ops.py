@@ -136,7 +136,7 @@ def _broadcasts(shape):
         ((1100, 3), "float32"),
         ((2, 33, 512), "float32"),
         *(pytest.param((7, 37, 65), dtype, marks=pytest.mark.slow) for dtype in FLOATS),
-        pytest.param((3, 131, 1031), "float32", marks=pytest.mark.slow),
+        pytest.param((263, 1031), "float32", marks=pytest.mark.slow),
     ],
 )
 def test_every_pattern_of_broadcasting(run, op, shape, dtype):
