@@ -5,17 +5,20 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from time import sleep
 from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import numpy as np
 
+from opserve_client._direct import DirectStream, DirectTransport
 from opserve_client._protocol import Flow, Request, Response
 from opserve_client.wire.message import Body
 
 T = TypeVar("T")
 Progress = Callable[[str, int, int], None]  # "upload" or "download", bytes so far, bytes in all
 
-_PIECE = 1 << 18  # httpx copies each piece, which is cheap while the piece stays in cache
+_PIECE = 1 << 20
+_SMALL_BODY = 1 << 16
 
 
 def client_options(url: str, api_key: str | None, verify: ssl.SSLContext | bool) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def _build(
     client: httpx.Client | httpx.AsyncClient, request: Request, progress: Progress | None
 ) -> httpx.Request:
     content: Any = None
-    if request.body and request.body.length <= _PIECE:
+    if request.body and request.body.length <= _SMALL_BODY:
         content = b"".join(request.body.pieces)
     elif request.body:
         content = _pieces(request.body, progress)
@@ -73,7 +76,21 @@ class _Collector:
 
     def add(self, piece: bytes) -> None:
         self._block[self._filled : self._filled + len(piece)] = piece
-        self._filled += len(piece)
+        self._advance(len(piece))
+
+    def read(self) -> None:
+        direct: DirectStream | None = self._response.extensions.get("direct")
+        if direct is None or isinstance(self._block, bytearray):
+            for piece in self._response.iter_raw():
+                self.add(piece)
+        else:
+            while rest := self._block[self._filled :][:_PIECE]:
+                if not (count := direct.read_into(rest)):
+                    raise httpx.ReadError("the reply was cut short")
+                self._advance(count)
+
+    def _advance(self, count: int) -> None:
+        self._filled += count
         if self._progress:
             self._progress("download", self._filled, len(self._block))
 
@@ -84,7 +101,10 @@ class _Collector:
 
 class Transport:
     def __init__(self, options: dict[str, Any]) -> None:
-        self.http = httpx.Client(**options)
+        url = httpx.URL(options["base_url"])
+        is_proxied = getproxies().keys() & {"http", "all"} and not proxy_bypass(url.host)
+        direct = DirectTransport() if url.scheme == "http" and not is_proxied else None
+        self.http = httpx.Client(**options, transport=direct)
         self.progress: Progress | None = None
 
     def run(self, flow: Flow[T]) -> T:
@@ -105,8 +125,7 @@ class Transport:
             response = self.http.send(_build(self.http, request, self.progress), stream=True)
             try:
                 collector = _Collector(response, self.progress)
-                for piece in response.iter_raw():
-                    collector.add(piece)
+                collector.read()
             finally:
                 response.close()
         except httpx.TransportError as error:

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 
@@ -60,6 +61,30 @@ def test_refusals_and_broken_connections_are_retried_with_growing_pauses(flaky, 
     for number, pause in enumerate(pauses):
         assert 0.5 <= pause / (_protocol.FIRST_PAUSE * 2**number) <= 1.5
     assert len({round(pause / 2**number, 9) for number, pause in enumerate(pauses)}) == 5
+
+
+@pytest.mark.parametrize(
+    "rest", ["content-length: 9\r\n\r\n{", "transfer-encoding: chunked\r\n\r\n9\r\n{"]
+)
+def test_a_reply_that_is_cut_short_is_not_taken_for_whole(flaky, proxy, rest):
+    proxy.faults.append(f"HTTP/1.1 200 OK\r\nconnection: close\r\n{rest}".encode())
+    assert flaky.scale(2, scale=3) == 6
+
+
+def test_a_connection_is_reused_until_the_server_closes_it(proxy):
+    with Client(proxy.url, retries=0) as ops:
+        ops.gelu(1)
+        with ops.workspace():
+            assert len(proxy.connections) == 1
+        proxy.connections[0].shutdown(socket.SHUT_RDWR)
+        assert (ops.scale(2), len(proxy.connections)) == (2, 2)
+
+
+def test_a_proxy_in_the_environment_is_used(proxy, server, monkeypatch):
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "")
+    with Client(server.url) as ops:
+        assert (ops.scale(2), len(proxy.requests)) == (2, 1)
 
 
 def test_retries_end(flaky, proxy):

@@ -12,7 +12,7 @@ class Proxy:
 
     def __init__(self, server):
         self.faults = deque()
-        self.requests = []
+        self.requests, self.connections = [], []
         self.on_fault = lambda: None
         self._upstream = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -27,6 +27,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
+                self.connections.append(client)
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
     def _relay(self, client):
@@ -44,6 +45,8 @@ class Proxy:
                     client.shutdown(socket.SHUT_RDWR)
                     return
                 client.sendall(reply)
+                if b"connection: close" in reply[:100]:
+                    client.shutdown(socket.SHUT_RDWR)
 
 
 def _read_message(stream):
