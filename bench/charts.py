@@ -24,7 +24,7 @@ def draw_times(name: str, title: str, rows: Mapping[str, Mapping[str, Samples]])
         if contender == "opserve":
             axes.scatter(times, places, 90, "black", label=contender, zorder=3)
         elif contender in ("copy", "socket echo"):
-            axes.scatter(times, places, 200, "grey", "|", label=contender, zorder=4)
+            axes.scatter(times, places, 200, "grey", marker="|", label=contender, zorder=4)
         else:
             axes.scatter(
                 times, places, 36, marker=_MARKS[number % len(_MARKS)], label=contender, zorder=2

@@ -17,9 +17,9 @@ from opserve.cluster.connection import ACTOR_OPTIONS, KEEPER, UnreachableError, 
 from opserve.cluster.keeper import Keeper
 from opserve.cluster.lane import Lane
 from opserve.cluster.layout import count
-from opserve.pool.parent import Parent
 from opserve.problems import StartError
 from opserve.worker import link
+from opserve.worker.parent import Parent
 
 _HEAD = "node:__internal_head__"  # the keeper lives there, since nothing outlasts the head anyway
 _HUNG_SECONDS = 15

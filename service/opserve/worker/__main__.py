@@ -1,90 +1,62 @@
-"""A local worker process: it maps the front end's buffers and answers its orders in turn."""
+"""A local worker process: it answers the front end's orders in turn."""
 
 import gc
-import json
-import mmap
 import os
-import pickle
-import socket
-import sys
 import threading
 import time
-from typing import NoReturn
-
-import numpy as np
 
 from opserve.worker import link
 from opserve.worker.jobs import Answer, WorkerConfig
+from opserve.worker.parent import Parent
 from opserve.worker.runner import Runner
-from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import BackendError, DeviceLostError
 
 
 class WorkerProcess:
-    def __init__(self, orders: socket.socket, descriptors: socket.socket) -> None:
-        self._orders = orders
-        self._descriptors = descriptors
-        self._sending = threading.Lock()
-        self._buffers: dict[int, HostArray] = {}
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
         self._runner: Runner | None = None
 
-    def _send(self, message: object) -> None:
-        with self._sending:
-            try:
-                self._orders.sendall(link.frame(message))
-            except OSError:  # the front end is gone
-                os._exit(0)
-
-    def _beat(self) -> None:
+    def beat(self) -> None:
+        """This also ends a busy process whose front end is gone."""
         while True:
             time.sleep(link.HEARTBEAT_SECONDS)
-            self._send(self._runner.usage() if self._runner else None)
+            self._parent.send(self._runner.usage() if self._runner else None)
 
-    def _fail(self, reason: Exception) -> NoReturn:
-        self._send(link.Failed(str(reason)))
-        os._exit(1)  # a broken CUDA context can hang an orderly exit
+    def serve(self) -> None:
+        parent, config = self._parent, WorkerConfig(*self._parent.config)
+        if config.gpu is not None:
+            from opserve_kernels.backends.cuda.gpu import count_gpus
 
-    def serve(self, config: WorkerConfig) -> None:
-        threading.Thread(target=self._beat, daemon=True).start()
-        try:
-            if config.gpu is not None:
-                from opserve_kernels.backends.cuda.gpu import count_gpus
-
-                self._send(link.GpuCount(count_gpus()))
-            runner = self._runner = Runner(config)
-            gc.freeze()
-            self._send(runner.hello)
-            stream = self._orders.makefile("rb")
-            while header := stream.read(link.LENGTH.size):
-                message = pickle.loads(stream.read(*link.LENGTH.unpack(header)))
-                if isinstance(message, link.Order):
-                    self._send(self._carry_out(runner, message))
-                elif message.buffer in self._buffers:
-                    runner.backend.unpin(self._buffers.pop(message.buffer))
-        except (BackendError, DeviceLostError) as error:
-            self._fail(error)
-        except ConnectionError:
-            pass
-        os._exit(0)
+            parent.send(link.GpuCount(count_gpus()))
+        runner = self._runner = Runner(config)
+        gc.freeze()
+        parent.send(runner.hello)
+        for message in parent.messages():
+            if isinstance(message, link.Order):
+                parent.send(self._carry_out(runner, message))
+            elif isinstance(message, link.Forget) and message.buffer in parent.buffers:
+                runner.backend.unpin(parent.buffers.pop(message.buffer))
 
     def _carry_out(self, runner: Runner, order: link.Order) -> Answer:
-        for batch in order.new_buffers:
-            _, descriptors, _, _ = socket.recv_fds(self._descriptors, 1, len(batch))
-            for (number, size), descriptor in zip(batch, descriptors, strict=True):
-                self._buffers[number] = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-                os.close(descriptor)
-                runner.backend.pin(self._buffers[number])
-        inputs = {name: self._view(*place) for name, place in order.inputs.items()}
-        outputs = {name: self._view(*place) for name, place in order.outputs.items()}
-        return runner.answer(order.job, inputs, outputs, self._view(*order.stop_flag).item)
+        parent = self._parent
+        for buffer in parent.map_new_buffers(order):
+            runner.backend.pin(buffer)
+        inputs, outputs = parent.views(order.inputs), parent.views(order.outputs)
+        return runner.answer(order.job, inputs, outputs, parent.view(*order.stop_flag).item)
 
-    def _view(self, buffer: int, offset: int, size: int, dtype: str) -> HostArray:
-        return np.ndarray(
-            size, NUMPY_DTYPES[dtype], self._buffers[buffer] if size else None, offset
-        )
+
+def main() -> None:
+    parent = Parent()
+    process = WorkerProcess(parent)
+    threading.Thread(target=process.beat, daemon=True).start()
+    try:
+        process.serve()
+    except (BackendError, DeviceLostError) as error:
+        parent.send(link.Failed(str(error)))
+        os._exit(1)  # a broken CUDA context can hang an orderly exit
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    orders, descriptors, config = map(json.loads, sys.argv[1:])
-    process = WorkerProcess(socket.socket(fileno=orders), socket.socket(fileno=descriptors))
-    process.serve(WorkerConfig(*config))
+    main()
