@@ -120,7 +120,7 @@ def test_lists_follow_the_files_dtype_and_dtype_converts(opserve):
     [
         "x=[-1,0.5,20]",
         "x=[-1, 0.5, 20]",
-        "x=-1,.5,2e1",
+        "x=-1,.5,2.e1",
         "'x=[-1.   0.5 20. ]'",
         "'x = (-1, +0.5, 20,)'",
         "'x=[\r\n\t−1,\u00a00.5,\n20\n]\n'",
@@ -244,6 +244,8 @@ def test_a_damaged_file_is_named_or_read_but_never_a_traceback(opserve, name):
         ("gelu x=", "x: expected a number in each place"),
         ("gelu x=1,,2", "x: expected a number in each place"),
         ("gelu x=1;2", "x: expected a number, got '1;2'"),
+        ("gelu x=[1,n/a]", "x: expected a number, got 'n/a'"),
+        ("gelu x=1.e2,x", "x: expected a number, got 'x'"),
         ("gelu x=[1,2", "brackets that match"),
         ("gelu x=1,2]", "brackets that match"),
         ("gelu x=[[1],[2,3]]", "ragged"),

@@ -56,6 +56,7 @@ def _one_term(case: Case) -> Bound:
 
 # Relative from -3 up, relative below -3, absolute, and absolute round the derivative's zero.
 _GELU = {"float32": (2e-6, 5e-5, 1e-35, 3e-7), "float64": (1e-14, 1e-12, 1e-300, 1e-15)}
+_SATURATED = 8  # from here out, the usual formulas have all but reached 0 and x
 
 
 def _gelu(case: Case) -> Bound:
@@ -63,7 +64,8 @@ def _gelu(case: Case) -> Bound:
     near, far, floor, _ = _GELU[case.working]
     x = case.inputs["x"]
     promised = np.where(x >= -3, near, far) * np.abs(case.truth) + floor
-    return Bound(promised, 4 * case.epsilon * np.abs(x), may_be_nan=x == -np.inf)
+    slack = 4 * case.epsilon * np.minimum(np.abs(x), _SATURATED)
+    return Bound(promised, slack, may_be_nan=x == -np.inf)
 
 
 def _gelu_grad(case: Case) -> Bound:
@@ -72,7 +74,7 @@ def _gelu_grad(case: Case) -> Bound:
     x, upstream = case.inputs["x"], case.size_of("out_grad")
     absolute = floor + at_zero * ((x >= -2) & (x <= 0))
     promised = np.where(x >= -3, near, far) * np.abs(case.truth) + absolute * upstream
-    reach = np.minimum(np.abs(x), 8)
+    reach = np.minimum(np.abs(x), _SATURATED)
     growth = 4 + reach + (reach**3 / 4 if case.attrs["approximate"] else 0)
     limit = np.cbrt(np.finfo(case.working).max) if case.attrs["approximate"] else np.inf
     return Bound(promised, growth * case.epsilon * upstream, may_be_nan=np.abs(x) >= limit)

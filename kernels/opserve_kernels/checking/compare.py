@@ -65,6 +65,13 @@ def _widened(array: HostArray) -> HostArray:
     return array.astype(np.float64) if array.dtype.name in FLOATS else array
 
 
+def _flushed(array: HostArray) -> HostArray:
+    if array.dtype.name not in FLOATS:
+        return array
+    tiny = np.finfo(working_dtype(array.dtype.name)).tiny
+    return np.where(np.abs(array) < tiny, np.zeros((), array.dtype), array)
+
+
 class _Judge:
     def __init__(
         self, op: Op, inputs: Arrays, attrs: Mapping[str, Any], port: Arrays, shares_seed: bool
@@ -77,6 +84,7 @@ class _Judge:
                 raise ShapeMismatchError(f"{name}: expected the shape {shapes}")
         self.port = {name: port[name].astype(np.float64) for name in op.outputs if name in port}
         self.inputs = {name: _widened(array) for name, array in inputs.items()}
+        self._flushed = {name: _widened(_flushed(array)) for name, array in inputs.items()}
         self.attrs = {**attrs, "dtype": "float64"} if attrs.get("dtype") else dict(attrs)
         self.random = RANDOMNESS.get(op.name)
         self.has_own_draws = bool(self.random and not shares_seed and not attrs["is_test"])
@@ -86,22 +94,23 @@ class _Judge:
                 "seed if it draws opserve's stream; got neither"
             )
 
-    def truths(self, attrs: Mapping[str, Any]) -> dict[str, HostArray]:
-        truths = run(self.op.name, self.inputs, attrs)
+    def truths(self, inputs: Arrays, attrs: Mapping[str, Any]) -> dict[str, HostArray]:
+        truths = run(self.op.name, inputs, attrs)
         if random := self.random:
             # The draws are rounded before they are used, so `out` follows from the rounded ones.
-            x, drawn = self.inputs["x"], self.port.get(random.output, self.own[random.output])
+            x, drawn = inputs["x"], self.port.get(random.output, self.own[random.output])
             truths["out"] = random.apply(x, drawn.astype(np.float64), attrs)
             if self.has_own_draws:
                 truths[random.output] = random.nearest_valid(x, drawn, attrs)
         return {name: np.asarray(truth, np.float64) for name, truth in truths.items()}
 
-    def truths_for_single_attrs(self) -> dict[str, HostArray] | None:
-        """Paddle holds attributes as float32, and 1/(1 - p) magnifies that rounding."""
+    def truths_as_paddle_sees_it(self) -> dict[str, HostArray] | None:
+        """Paddle holds attributes as float32, which 1/(1 - p) magnifies, and reads subnormal
+        inputs as 0."""
         floats = {n: float(np.float32(v)) for n, v in self.attrs.items() if type(v) is float}
         try:
-            return self.truths({**self.attrs, **floats}) if floats else None
-        except OpError:  # rounding took one out of its range
+            return self.truths(self._flushed, {**self.attrs, **floats})
+        except OpError:  # rounding took an attribute out of its range
             return None
 
     def compare(self, name: str, truth: HostArray, shift: Any, tolerance: Tolerance) -> Comparison:
@@ -121,13 +130,13 @@ class _Judge:
         doubt = None
         if self.random and self.has_own_draws and name == self.random.output:
             rounding = max(_SINGLE_EPSILON, float(ulp(np.array(1.0), dtype)))
-            doubt = self.random.doubt(self.inputs["x"], got, self.attrs, rounding)
+            doubt = self.random.doubt(self._flushed["x"], got, self.attrs, rounding)
         error = np.where(is_same, 0, error)
         return Comparison(dtype, got, truth, error, allowed, inputs, excused, doubt)
 
 
 def _allowed(case: Case, bound: Bound, dtype: str, shift: Any, tolerance: Tolerance) -> HostArray:
-    """`shift` is how far float32 attributes move the true value, or None if the op has none."""
+    """`shift` is how far the true value moves when the call is read as Paddle reads it."""
     info = np.finfo(case.working)
     promised = np.where(np.isnan(bound.promised), 0, bound.promised)
     rounding = ulp(np.abs(case.truth) + promised, dtype) / 2
@@ -137,9 +146,9 @@ def _allowed(case: Case, bound: Bound, dtype: str, shift: Any, tolerance: Tolera
         allowed *= 2  # the reference is no better than the port, and may err the other way
     extras: list[Any] = [tolerance.absolute, tolerance.relative * np.abs(case.truth)]
     if not tolerance.strict:
-        extras += [bound.slack, 3 * rounding, float(info.tiny)]
-        if shift is not None:
-            extras += [2 * shift, 2 * _SINGLE_EPSILON * bound.terms]
+        extras += [bound.slack, 3 * rounding, float(info.tiny), 2 * shift]
+        if float in map(type, case.attrs.values()):  # constants may be formed in float32 too
+            extras.append(2 * _SINGLE_EPSILON * bound.terms)
     return np.asarray(allowed + sum(np.where(np.isfinite(extra), extra, 0) for extra in extras))
 
 
@@ -179,11 +188,11 @@ def compare(
     and checked only for being possible."""
     with np.errstate(all="ignore"):
         judge = _Judge(op, inputs, attrs, port, shares_seed)
-        truths = judge.truths(judge.attrs)
-        moved = None if tolerance.strict else judge.truths_for_single_attrs()
+        truths = judge.truths(judge.inputs, judge.attrs)
+        moved = None if tolerance.strict else judge.truths_as_paddle_sees_it()
         return {
             name: judge.compare(
-                name, truths[name], moved and np.abs(moved[name] - truths[name]), tolerance
+                name, truths[name], np.abs((moved or truths)[name] - truths[name]), tolerance
             )
             for name in judge.port
         }

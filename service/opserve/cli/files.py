@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import tempfile
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +32,9 @@ _BAD_CONTENT = (
     TypeError,
     AttributeError,  # safetensors, for a dtype that NumPy lacks
     EOFError,
+    SyntaxError,  # this and the next, for a .npy header
+    tokenize.TokenError,
+    RuntimeError,  # zipfile, for a password or an unknown compression
     zipfile.BadZipFile,
     zlib.error,
     safetensors.SafetensorError,

@@ -9,7 +9,7 @@ from opserve_client.wire.message import BareList, WireError, quote
 
 _TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
 _PLAIN = str.maketrans({"(": "[", ")": "]", "−": "-", '"': " ", "'": " "})
-_WORDS = {"true": True, "false": False, "nan": "NaN", "-nan": "NaN"} | {
+_WORDS = {"true": 1, "false": 0, "nan": "NaN", "-nan": "NaN"} | {
     f"{sign}{word}": f"{sign.strip('+')}Infinity"
     for sign in ("", "+", "-")
     for word in ("inf", "infinity")

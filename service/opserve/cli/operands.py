@@ -24,6 +24,7 @@ Resolve = Callable[[str], str]  # gives the op's own name for an input or output
 
 _SUFFIXES = "|".join(map(re.escape, FORMATS))
 _FILE = re.compile(rf"(?P<path>.+?(?:{_SUFFIXES}))(?::(?P<key>.+))?", re.IGNORECASE | re.DOTALL)
+_OTHER_PATH = re.compile(r"[^[(].*\.(?![eE]\d+$)[A-Za-z]\w+|[~.]*/.*")  # a file of no known format
 _ASSIGNMENT = re.compile(r"\s*([\w@-]+)\s*=\s*(.*?)\s*", re.DOTALL)
 
 
@@ -104,7 +105,7 @@ def read_tensors(words: Iterable[str], resolve: Resolve) -> dict[str, Array | Ba
                     raise CommandError(f"{name}: expected one tensor, got one in each of {both}")
         elif (name := resolve(spelling)) in named:
             raise CommandError(f"{name}: expected one tensor, got two")
-        elif _FILE.fullmatch(text) or re.search(r"(\.[a-z]{2,}|/.*)$", text, re.IGNORECASE):
+        elif _FILE.fullmatch(text) or _OTHER_PATH.fullmatch(text):
             named[name] = _from_file(name, text, resolve)
         else:
             named[name] = inline.parse(name, text)
