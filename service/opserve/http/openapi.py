@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from opserve.calls import envelopes
 from opserve.catalog import describe
-from opserve.problems import MEDIA_TYPE, STATUSES
+from opserve.problems import MEDIA_TYPE, STATUSES, invalid
 from opserve_client.wire.message import ARROW_FILE, ARROW_STREAM, DTYPES, JSON, MAX_RANK
 from opserve_kernels.ops import OPS
 from opserve_kernels.record import Op
@@ -17,6 +17,8 @@ Schema = dict[str, Any]
 
 _TEXT: Schema = {"type": "string"}
 _WHOLE: Schema = {"type": "integer", "minimum": 0}
+_TENSOR_EXAMPLE = {"dtype": "float32", "shape": [2], "data": [-1, 2]}
+_PROBLEM_EXAMPLE = invalid("gelu: x: this input is required; got none").document()
 _GRAPH_EXAMPLE = {
     "inputs": {"x": [[1, 2]], "w": [[0.5], [-1]]},
     "nodes": [
@@ -74,8 +76,8 @@ def _components() -> dict[str, Schema]:
     }
     return {
         "InputTensor": {"anyOf": [values, _record(spec | data, "data"), reference]},
-        "OutputTensor": _record(spec | data, *spec, "data"),
-        "Problem": _record(problem, *problem, closed=False),
+        "OutputTensor": _record(spec | data, *spec, "data") | {"examples": [_TENSOR_EXAMPLE]},
+        "Problem": _record(problem, *problem, closed=False) | {"examples": [_PROBLEM_EXAMPLE]},
         "Workspace": _record(workspace, *workspace),
     }
 
@@ -116,7 +118,10 @@ def _op_operation(op: Op) -> Schema:
     }
     schema = _record(request, "inputs", *["attrs"] * bool(needed))
     outputs = _record(dict.fromkeys(info.outputs, _ref("OutputTensor")), closed=False)
-    body, reply = _content(schema, info.example, arrow=True), _result(outputs, _record(attrs))
+    # With the defaults written out, "Try it out" shows what there is to change.
+    defaults = {attr.name: attr.default for attr in info.attrs if attr.default is not None}
+    example = info.example | {"attrs": defaults | info.example["attrs"]}
+    body, reply = _content(schema, example, arrow=True), _result(outputs, _record(attrs))
     return _operation(op.name, "ops", info.summary, body, reply) | {"description": info.formula}
 
 
