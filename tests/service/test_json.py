@@ -58,6 +58,7 @@ def test_any_array_survives_both_encodings(server, array):
         ({"data": [2, 4, 6, 8], "shape": [2, 2]}, "float32", [[1, 2], [3, 4]]),
         ({"data": [[2], [4]], "shape": [2, 1], "dtype": "FP64"}, "float64", [[1], [2]]),
         ({"data": [2, "NaN"], "dtype": "bf16", "shape": None}, "bfloat16", [1, "NaN"]),
+        ({"data": [2, 4], "shape": [2.0, 1.0]}, "float32", [[1], [2]]),
         ({"data": [65504], "dtype": "Float16"}, "float16", [32752]),
     ],
 )

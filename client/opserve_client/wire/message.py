@@ -106,6 +106,7 @@ class Memory:
 def check_shape(name: str, shape: Sequence[Any]) -> Shape:
     if len(shape) > MAX_RANK:
         raise WireError(f"{name}: expected a rank of at most {MAX_RANK}, got {len(shape)} or more")
+    shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
     if not all(type(size) is int and size >= 0 for size in shape):
         raise WireError(f"{name}: expected a shape of whole sizes from 0 up, got {quote(shape)}")
     if math.prod(filter(None, shape)) >= 2**60:

@@ -1,3 +1,4 @@
+import functools
 import math
 from typing import Annotated
 
@@ -8,6 +9,9 @@ from opserve_kernels.formula.expr import Expr, fma
 from opserve_kernels.record import op
 from opserve_kernels.shapes import expect_shape
 from opserve_kernels.steps import Builder, Tensor
+
+# The step is about ten roundings deep, which in float32 would exceed the elementwise bound.
+WIDE = "float64"
 
 Decay = Annotated[float, Field(ge=0, lt=1), NOT_BOOLEAN]
 NonNegative = Annotated[float, Field(ge=0), NOT_BOOLEAN]
@@ -29,16 +33,16 @@ class AdamwAttrs(Attrs):
 
 
 def first_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
-    return fma(moment, kept, grad * added)
+    return fma(moment.to(WIDE), kept, grad.to(WIDE) * added)
 
 
 def second_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
-    return fma(grad * added, grad, moment * kept)
+    return fma(grad.to(WIDE) * added, grad.to(WIDE), moment.to(WIDE) * kept)
 
 
 def update(param: Expr, first: Expr, second: Expr, kept: Expr, rate: Expr, floor: Expr) -> Expr:
     """Dividing first keeps the step from underflowing on its way to a normal size."""
-    return fma(first / (second.sqrt() + floor), -rate, param * kept)
+    return fma(first / (second.sqrt() + floor), -rate, param.to(WIDE) * kept)
 
 
 @op(
@@ -71,15 +75,14 @@ def adamw(
     """
     for name, tensor in {"grad": grad, "moment1": moment1, "moment2": moment2}.items():
         expect_shape(name, tensor, param.shape)
-    scalar = builder.scalar
-    first = builder.map(
-        first_moment, moment1, grad, scalar(lambda a: a.beta1), scalar(lambda a: 1 - a.beta1)
-    )
-    second = builder.map(
-        second_moment, moment2, grad, scalar(lambda a: a.beta2), scalar(lambda a: 1 - a.beta2)
-    )
+    scalar = functools.partial(builder.scalar, dtype=WIDE)
+    beta1 = scalar(lambda a: a.beta1), scalar(lambda a: 1 - a.beta1)
+    beta2 = scalar(lambda a: a.beta2), scalar(lambda a: 1 - a.beta2)
+    first = builder.map(first_moment, moment1, grad, *beta1, dtype=WIDE)
+    second = builder.map(second_moment, moment2, grad, *beta2, dtype=WIDE)
     # The fraction is multiplied through by √(1 - β₂ᵗ), which moves both corrections into constants.
     kept = scalar(lambda a: 1 - a.learning_rate * a.weight_decay)
     rate = scalar(lambda a: a.learning_rate * a.correction(a.beta2) ** 0.5 / a.correction(a.beta1))
     floor = scalar(lambda a: a.epsilon * a.correction(a.beta2) ** 0.5)
-    return builder.map(update, param, first, second, kept, rate, floor), first, second
+    param_out = builder.map(update, param, first, second, kept, rate, floor)
+    return param_out, builder.convert(first, param.dtype), builder.convert(second, param.dtype)

@@ -13,8 +13,9 @@ def adamw(dtype, /, param, grad, moment1, moment2, *, learning_rate, step, **att
     divisor = (1 - beta1**step) * (np.sqrt(second.value / (1 - beta2**step)) + epsilon)
     decayed = (1 - learning_rate * decay) * param
     param_out = terms(dtype, decayed, -learning_rate * sum(first) / divisor)
-    # The step inherits both moments' roundings, and adds a root's and a quotient's.
-    inherited = within(dtype, 0, sum(map(abs, first)), 4).error * abs(learning_rate) / divisor
+    # In float64 the step inherits both moments' roundings, and adds a root's and a quotient's.
+    more = 4 if dtype == "float64" else 0
+    inherited = within(dtype, 0, sum(map(abs, first)), more).error * abs(learning_rate) / divisor
     return Near(param_out.value, param_out.error + inherited), terms(dtype, *first), second
 
 
