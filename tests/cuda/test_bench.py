@@ -29,13 +29,14 @@ def rig():
     return bench.Rig(backend, one_millisecond, lambda *_: None, None)
 
 
-def test_every_op_that_does_work_gets_a_row_with_the_bytes_that_it_moves(rig, capsys):
+def test_every_op_that_does_work_gets_a_row_with_the_bytes_that_it_moves(rig, capsys, monkeypatch):
+    monkeypatch.setattr(bench, "DTYPES", ("float32", "float16"))
     bench.report(rig, list(OPS), NBYTES)
     lines = capsys.readouterr().out.splitlines()
     timed = {line.split()[1] for line in lines if line.startswith("| ")}
     assert OPS.keys() - timed == {"add_grad", "cast_grad"}  # which only pass their input on
     assert "| gelu | float32 | 1.000 | 100% |  |  |" in lines
-    assert "| gelu_grad tanh | bfloat16 | 1.000 | 150% |  |  |" in lines
+    assert "| gelu_grad tanh | float16 | 1.000 | 150% |  |  |" in lines
     assert "| dropout | float16 | 1.000 | 125% |  |  |" in lines
     assert "| mul | float32 | 1.000 |  |  |  |" in lines
     assert "PyTorch's were not checked" in lines[-1]

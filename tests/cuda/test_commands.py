@@ -103,7 +103,7 @@ def test_the_readiness_check_notices_tf32(monkeypatch):
 
 
 def test_the_readiness_check_reaches_the_wide_stores():
-    backend = simulated_backend(edit_source=lambda s: s.replace("[w] = words[w]", "[w] = W()"))
+    backend = simulated_backend(edit_source=lambda s: s.replace("+ w, words[w])", "+ w, W())"))
     with pytest.raises(BackendError, match="gelu gave a wrong answer on cuda:0"):
         check_backend(backend)
 

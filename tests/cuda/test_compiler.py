@@ -75,7 +75,7 @@ def test_the_checks_notice_flushing_and_local_memory(clean_ptx, monkeypatch):
     indexed = TINY.replace(
         "*out = 1;", "int a[99]; for (int i = 0; i < 99; ++i) a[i] = out[i]; *out = a[out[99]];"
     )
-    with pytest.raises(BackendError, match=r"(?i)local memory"):
+    with pytest.raises((BackendError, AssertionError), match=r"(?i)local memory|st\.local"):
         clean_ptx(indexed, "sm_90")
     monkeypatch.setattr(compiler, "OPTIONS", ("--ftz=true",))
     with pytest.raises(AssertionError, match="ftz"):

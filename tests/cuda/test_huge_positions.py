@@ -1,9 +1,8 @@
 """The ends of tensors with more than 2³² elements, and more than 2³² Philox blocks.
 
-Only the end is computed: an array's address is set so far back that its end falls in real memory.
+Only the end is computed. A host array is a sparse file, and a device array's address is set so far
+back that its end falls in real memory.
 """
-
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,10 +86,11 @@ def test_draws_in_the_last_chunk(edge, tmp_path):
 
 
 @pytest.mark.parametrize("edge", EDGES)
-def test_the_llvm_driver_draws_the_same(edge, monkeypatch):
-    first, mask, words = edge - BEFORE, np.empty(COUNT, np.uint8), llvm_backend._words
-    whole = SimpleNamespace(itemsize=1, ctypes=SimpleNamespace(data=mask.ctypes.data - first))
+def test_the_llvm_driver_draws_the_same(edge, monkeypatch, tmp_path):
+    first, words = edge - BEFORE, llvm_backend._words
+    mask = np.memmap(tmp_path / "mask", np.uint8, "w+", shape=first + COUNT)
+    (tmp_path / "mask").unlink()
     # A launch's first word is its cursor.
     monkeypatch.setattr(llvm_backend, "_words", lambda launch: words([first, *launch[1:]]))
-    llvm().launch(MASK, first + COUNT, MASK_ARGUMENTS, [whole])
-    np.testing.assert_array_equal(mask, expected_mask(edge))
+    llvm().launch(MASK, first + COUNT, MASK_ARGUMENTS, [mask])
+    np.testing.assert_array_equal(mask[first:], expected_mask(edge))

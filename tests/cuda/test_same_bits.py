@@ -1,5 +1,7 @@
 """The CUDA source, run on the simulated GPU, gives the llvm back end's bits."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,13 @@ from tests.cuda.kernels import GEOMETRY, KERNELS, assert_same_bits, llvm, prove_
 from tests.support.simulated_gpu import simulated_backend
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def _is_quick(name):
+    return name.startswith(("gelu", "dropout", "rrelu")) or not re.search("bfloat16|float64", name)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if _is_quick(n) else pytest.mark.slow) for n in KERNELS]
+)
 def test_every_kernel_at_every_edge(name):
     prove_same_bits(simulated_backend(**GEOMETRY), KERNELS[name], **GEOMETRY)
 
@@ -48,6 +56,7 @@ PLANTED_BUGS = {
     "the last element is lost": ("if (at + j < count)", "if (at + j + 1 < count)"),
     "alignment is ignored": ("args.aligned && ", ""),
     "a chunk forgets its place": ("args.first + at", "at"),
+    "a wide store slips": ("(array + at) + w, words[w]", "(array + at) + w + 1, words[w]"),
     "a row wraps late": ("column + WIDTH <= axes[0].size", "column + WIDTH <= axes[0].size + 1"),
     "a row is read unaligned": ("% word_bytes == 0", "% 4 == 0"),
     "the struct gains a field": ("i64 first, count, aligned;", "i64 first, count, aligned, more;"),

@@ -61,6 +61,20 @@ INLINE Pack<T> load(const T* array, i64 at, i64 count) {
     return pack;
 }
 
+template <typename W>
+INLINE void put(W* address, W word) { *address = word; }
+
+#ifdef __CUDACC__
+// Left to itself, the compiler may split this store up, to share code with the ragged one.
+INLINE void put(uint4* address, uint4 word) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(__cvta_generic_to_global(address)), "r"(word.x), "r"(word.y), "r"(word.z),
+                   "r"(word.w)
+                 : "memory");
+}
+#endif
+
 template <bool WHOLE, typename T>
 INLINE void store(T* array, i64 at, i64 count, const Pack<T>& pack) {
     if (WHOLE) {
@@ -69,7 +83,7 @@ INLINE void store(T* array, i64 at, i64 count, const Pack<T>& pack) {
         memcpy(words, &pack, sizeof(pack));
 #pragma unroll
         for (int w = 0; w < (int)(sizeof(Pack<T>) / sizeof(W)); ++w)
-            ((W*)(array + at))[w] = words[w];
+            put((W*)(array + at) + w, words[w]);
     } else {
 #pragma unroll
         for (int j = 0; j < WIDTH; ++j)

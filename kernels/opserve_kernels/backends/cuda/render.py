@@ -13,7 +13,7 @@ from opserve_kernels.formula.kernel import Kernel, Operand, stored_dtype, trace
 
 ENTRY_POINT = "opserve_kernel"
 THREADS = 256
-PACKS = 2  # for each thread: its loads are all issued before the first is used
+PACKS = 2  # for each thread; all are loaded before any is stored, so the loads can overlap
 
 TYPES = {
     "float16": "u16",
