@@ -89,23 +89,26 @@ class TestTheDefaultCommand:
     def test_ray_is_a_command(self, container):
         assert "ray, version" in container.execute("ray", "--version").stdout
 
-    def test_the_doctor_passes(self, container):
+    def test_the_doctor_passes_and_the_gpu_image_lacks_only_the_driver(self, container):
         result = container.execute("opserve", "doctor")
-        print(result.stdout)
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == 0, result.stdout + result.stderr
+        missing = re.findall(r"^ +(\w+) +(?:missing|not checked)", result.stdout, re.M)
+        assert missing == (["driver"] if IS_GPU else ["CuPy", "driver", "NVRTC", "cuBLAS"])
 
     @pytest.mark.skipif(not IS_GPU, reason="needs the gpu target")
-    def test_all_but_the_driver_is_there_and_a_kernel_is_cached(self, container):
+    def test_a_kernel_compiles_into_the_cache(self, container):
         program = """
-from opserve_kernels.backends.cuda import compiler, gpu
-for name in ("CuPy", "NVRTC", "cuBLAS"):
-    gpu.REQUIREMENTS[name]()
-compiler.cached_cubin("__global__ void fill(int *out) { *out = 1; }", "sm_90")
-print(len(list(compiler.cache_folder().glob("*.kernel"))), flush=True)
-gpu.count_gpus()
+from opserve_kernels.backends.cuda.compiler import cached_cubin
+cached_cubin("__global__ void fill(int *out) { *out = 1; }", "sm_90")
 """
         result = container.execute("python", "-c", program)
-        assert result.stdout == "1\n", result.stderr
+        assert result.returncode == 0, result.stderr
+        assert container.execute("sh", "-c", "ls $OPSERVE_CACHE_DIR/*.kernel").returncode == 0
+
+    @pytest.mark.skipif(not IS_GPU, reason="needs the gpu target")
+    def test_requiring_a_gpu_names_the_driver(self, container):
+        result = container.execute("opserve", "serve", "--port=0", "--device=cuda")
+        assert result.returncode == 2
         assert "no NVIDIA driver was found" in result.stderr
 
 

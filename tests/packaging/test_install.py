@@ -20,6 +20,8 @@ from opserve.version import VERSION
 from tests.support import server as support
 from tests.support.server import ROOT, clean_environment
 
+pytestmark = pytest.mark.timeout(900)  # an installation downloads large wheels
+
 PACKAGES = ("kernels/opserve_kernels", "service/opserve", "client/opserve_client")
 X = np.array([-1, 0, 2], np.float32)
 GELU = pytest.approx(X * ndtr(X.astype(np.float64)), rel=2e-6)
