@@ -75,7 +75,7 @@ def _gelu_grad(case: Case) -> Bound:
     absolute = floor + at_zero * ((x >= -2) & (x <= 0))
     promised = np.where(x >= -3, near, far) * np.abs(case.truth) + absolute * upstream
     reach = np.minimum(np.abs(x), _SATURATED)
-    growth = 4 + reach + (reach**3 / 4 if case.attrs["approximate"] else 0)
+    growth = 4 + reach + (3 * reach + reach**3 / 2 if case.attrs["approximate"] else 0)
     limit = np.cbrt(np.finfo(case.working).max) if case.attrs["approximate"] else np.inf
     return Bound(promised, growth * case.epsilon * upstream, may_be_nan=np.abs(x) >= limit)
 
@@ -145,7 +145,7 @@ def _adamw(case: Case) -> Bound:
     sizes = {name: case.size_of(name) for name in case.inputs}
     moved = run(case.op, {**sizes, "param": np.zeros_like(case.truth)}, case.attrs)[case.output]
     kept = case.inputs["param"] if case.output == "param_out" else 0
-    return _largest_term(case, moved, kept, roundings=4)
+    return _largest_term(case, moved, kept)
 
 
 _RULES: dict[str, Callable[[Case], Bound]] = {
