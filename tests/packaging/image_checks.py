@@ -103,7 +103,7 @@ cached_cubin("__global__ void fill(int *out) { *out = 1; }", "sm_90")
 """
         result = container.execute("python", "-c", program)
         assert result.returncode == 0, result.stderr
-        assert container.execute("sh", "-c", "ls $OPSERVE_CACHE_DIR/*.kernel").returncode == 0
+        assert ".kernel" in container.execute("sh", "-c", "ls -R $OPSERVE_CACHE_DIR").stdout
 
     @pytest.mark.skipif(not IS_GPU, reason="needs the gpu target")
     def test_requiring_a_gpu_names_the_driver(self, container):
