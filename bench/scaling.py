@@ -19,6 +19,7 @@ from typing import NamedTuple
 import httpx
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 from scipy.special import ndtr
 
 from bench.private_cluster import Cluster, is_isolated, isolated, why_not_isolable
@@ -85,8 +86,19 @@ def _call_cost(url: str, nbytes: int, watched: list[psutil.Process]) -> list[flo
     return [statistics.median(times), *spent]
 
 
-def _graph_rate(url: str) -> float:
-    """Graphs a second. Each is many products and gelus of resident tensors, and returns 2 KiB."""
+def _seconds_computing(url: str) -> float:
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    return sum(
+        sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == "opserve_request_seconds_sum" and sample.labels["stage"] == "compute"
+    )
+
+
+def _graph_rate(url: str) -> tuple[float, float]:
+    """Graphs a second, and the mean number of workers computing. Each graph is many products and
+    gelus of resident tensors, and returns 2 KiB."""
     random = np.random.default_rng(0)
     x = random.standard_normal((SIDE, SIDE), np.float32)
     w = random.standard_normal((SIDE, SIDE), np.float32) * (2 / SIDE) ** 0.5
@@ -112,8 +124,11 @@ def _graph_rate(url: str) -> float:
         for workspace in workspaces:
             workspace.update(x=x, w=w)
             workspace.run(graph)
+        before, started = _seconds_computing(url), time.perf_counter()
         with ThreadPoolExecutor(CALLERS) as threads:
-            return sum(threads.map(keep_running, workspaces))
+            rate = sum(threads.map(keep_running, workspaces))
+        elapsed = time.perf_counter() - started
+        return rate, (_seconds_computing(url) - before) / elapsed
 
 
 def _measure() -> None:
@@ -135,9 +150,10 @@ def _measure() -> None:
     for size, (near,), (far, *cpu) in zip(SIZES, local, on_ray, strict=True):
         cells = [f"{seconds * 1000:.2f}" for seconds in (near, far, far - near, *cpu)]
         print(f"| {size} | {' | '.join(cells)} |")
-    print("\n| one-thread nodes | resident graphs a second | against one node |\n|---|--:|--:|")
-    for nodes, rate in enumerate((one_node, two_nodes), 1):
-        print(f"| {nodes} | {rate:.2f} | {rate / one_node:.2f} |")
+    print("\n| one-thread nodes | resident graphs a second | against one | workers busy |")
+    print("|---|--:|--:|--:|")
+    for nodes, (rate, busy) in enumerate((one_node, two_nodes), 1):
+        print(f"| {nodes} | {rate:.2f} | {rate / one_node[0]:.2f} | {busy:.2f} |")
 
 
 def main() -> int | str:
@@ -147,7 +163,9 @@ def main() -> int | str:
     if reason := why_not_isolable():
         return f"bench.scaling {reason}"
     command = isolated([sys.executable, "-m", "bench.scaling"])
-    return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+    # The reference products' idle BLAS threads would spin, and take cores from the nodes.
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode
 
 
 if __name__ == "__main__":
