@@ -107,7 +107,7 @@ spec:
       containers:
         - name: front-end
           image: opserve-ray:cpu
-          # A front end needs a node beside it. That node takes no work, and ends when the head does.
+          # A front end needs a node beside it, which takes no work, and ends when the head does.
           command:
             - sh
             - -c
