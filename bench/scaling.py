@@ -26,6 +26,7 @@ from bench.private_cluster import Cluster, is_isolated, isolated, why_not_isolab
 from opserve_client import Client, Graph, Workspace
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
+WARM_SECONDS = 1.5  # the first use of each page of Ray's object store is slow
 CALL_SECONDS = 2
 RATE_SECONDS = 8
 CALLERS = 4  # two to a worker, so that neither waits for its next graph
@@ -72,7 +73,8 @@ def _call_cost(url: str, nbytes: int, watched: list[psutil.Process]) -> list[flo
     label = np.random.default_rng(0).random((nbytes // 4096, 1024), np.float32)
     expected = 0.9 * label.astype(np.float64) + 0.1 / 1024
     with Client(url, retries=0) as ops:
-        for _ in range(3):
+        end = time.perf_counter() + WARM_SECONDS
+        while time.perf_counter() < end:
             ops.label_smooth(label)
         before = [sum(process.cpu_times()[:2]) for process in watched]
         times: list[float] = []
