@@ -6,6 +6,7 @@ make bench ARGS="kills soak limits"
 
 import argparse
 import re
+import signal
 import sys
 
 from bench import faults, graphs, kernels, limits, startup, wire
@@ -33,6 +34,7 @@ def main() -> int:
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(unknown)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     all_met = True
     for name in names:
         report = SECTIONS[name]()

@@ -5,13 +5,14 @@ import re
 import selectors
 import socket
 import statistics
+import struct
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_LENGTH = re.compile(rb"\ncontent-length: *(\d+)", re.IGNORECASE)
 
 
 def http_request(path: str, headers: Mapping[str, object], body: bytes) -> bytes:
@@ -24,6 +25,8 @@ class Connection:
     def __init__(self, port: int, request: bytes) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel's own timeout, since Python's would add a poll to every read.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 60, 0))
         self.started = 0.0
         self._request = memoryview(request)
         self._memory = np.empty(2 * len(request) + 4096, np.uint8).data

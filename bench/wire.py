@@ -47,7 +47,7 @@ def check_answer(answer: Any, label: Array) -> None:
 
 def connect(port: int, exchange: Exchange, label: Array) -> load.Connection:
     """A connection that has made one call, and got the right answer."""
-    for attempts_left in reversed(range(100)):
+    for attempts_left in reversed(range(40)):
         connection = load.Connection(port, exchange.request)
         try:
             connection.call()

@@ -50,6 +50,11 @@ _COUNTERS = frozenset({"seed", "fix_seed", "offset", "step"})
 class Attrs(Arguments):
     kind: ClassVar[str] = "attribute"
 
+    @property
+    def has_drawn_seed(self) -> bool:
+        """Whether the same request would get other attributes another time."""
+        return False
+
     def structure(self) -> Hashable:
         """The values that decide which steps an op lowers to."""
         fields = vars(self).items()
@@ -70,6 +75,11 @@ class RandomAttrs(Attrs):
     def draw_seed(self) -> None:
         if self.seed is None or not self.fix_seed:
             self.seed = secrets.randbits(53)  # survives a JSON reader that has only doubles
+            self.fix_seed = False
+
+    @property
+    def has_drawn_seed(self) -> bool:
+        return not self.fix_seed
 
     def draws(self, stream: int) -> Draws:
         return Draws(self.seed or 0, self.offset, stream)

@@ -40,9 +40,10 @@ class _Known(NamedTuple):
 _known: dict[tuple[bytes, int], _Known] = {}
 
 
-def is_known(body: memoryview) -> bool:
-    """Whether decoding `body` takes only microseconds, however large it is."""
-    return (_header(body), len(body)) in _known
+def known_header(body: memoryview) -> bytes | None:
+    """The header of a body whose meaning that alone decides, and which decodes in microseconds."""
+    header = _header(body)
+    return header if (header, len(body)) in _known else None
 
 
 def decode(

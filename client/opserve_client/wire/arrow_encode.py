@@ -1,7 +1,7 @@
 """Write a message as Arrow IPC, handing over the tensors' own memory."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,12 +69,11 @@ def encode(
     if len(arrays) < len(tensors):
         rest = {n: small_tensor(t) for n, t in tensors.items() if not isinstance(t, np.ndarray)}
         fields = {**fields, key: rest}
-    metadata = {WHOLE_KEY if layout == "whole" else ROWS_KEY: orjson.dumps(fields)}
     plain = all(array.dtype != np.bool_ for array in arrays.values())
     if layout == "whole" and not as_file and plain and 0 < len(arrays) <= MAX_KNOWN_COLUMNS:
-        pieces = _whole_stream(arrays, metadata)
-    else:
-        pieces = _write(_batch(arrays, layout).replace_schema_metadata(metadata), as_file=as_file)
+        return whole_stream(whole_head(arrays, fields), arrays.values())
+    metadata = {WHOLE_KEY if layout == "whole" else ROWS_KEY: orjson.dumps(fields)}
+    pieces = _write(_batch(arrays, layout).replace_schema_metadata(metadata), as_file=as_file)
     return Body(sum(map(len, pieces)), pieces)
 
 
@@ -96,10 +95,8 @@ def _write(batch: Any, *, as_file: bool) -> list[bytes | memoryview]:
     return [piece for piece in pieces if len(piece)]
 
 
-def _whole_stream(
-    arrays: Mapping[str, Array], metadata: dict[bytes, bytes]
-) -> list[bytes | memoryview]:
-    """A batch's body is its buffers in order, each padded to 8 bytes."""
+def whole_head(arrays: Mapping[str, Array], fields: Mapping[str, Any]) -> bytes:
+    """All that comes before the data in a stream of the whole layout. No array may be bool."""
     key = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
     known = _known.get(key)
     if known is None:
@@ -113,12 +110,18 @@ def _whole_stream(
             _known.clear()
         _known[key] = known
     schema, batch_header = known
-    pieces: list[bytes | memoryview] = [
-        schema.with_metadata(metadata).serialize().to_pybytes() + batch_header
-    ]
-    for array in arrays.values():
+    described: bytes = (
+        schema.with_metadata({WHOLE_KEY: orjson.dumps(fields)}).serialize().to_pybytes()
+    )
+    return described + batch_header
+
+
+def whole_stream(head: bytes, arrays: Iterable[Array]) -> Body:
+    """A batch's data is its buffers in order, each padded to 8 bytes."""
+    pieces: list[bytes | memoryview] = [head]
+    for array in arrays:
         pieces.append(bytes_of(array))
         if padding := -array.nbytes % 8:
             pieces.append(bytes(padding))
     pieces.append(END_OF_STREAM)
-    return pieces
+    return Body(sum(map(len, pieces)), pieces)

@@ -12,7 +12,7 @@ from opserve.pool.base import Pool
 from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.settings import Settings
-from opserve.worker.jobs import Access, Run
+from opserve.worker.jobs import Run
 from opserve_client.wire.message import Array, BareList, WireError
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import OpError
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     outputs: dict[str, Array]
     outcome: Outcome
     workspace: OpenWorkspace | None
+    ticket: Ticket
 
 
 class Dispatcher:
@@ -40,10 +41,7 @@ class Dispatcher:
         async with deadline(options.timeout):
             if options.workspace is None:
                 prepared = await self._prepare(call, {}, caller, check_reply)
-                outcome = await self._submit(
-                    call, prepared, caller, Placement(options.device), None
-                )
-                return _result(call, prepared, outcome, None)
+                return await self._submit(call, prepared, caller, None)
             async with self._workspaces.open(
                 options.workspace, caller, options.if_version
             ) as space:
@@ -69,10 +67,10 @@ class Dispatcher:
                     raise
                 await space.refresh()
                 continue
-            outcome = await self._submit(call, prepared, caller, space.placement, space.access)
-            space.update(outcome.answer)
-            if not outcome.answer.is_stale:
-                return _result(call, prepared, outcome, space)
+            result = await self._submit(call, prepared, caller, space)
+            space.update(result.outcome.answer)
+            if not result.outcome.answer.is_stale:
+                return result
 
     async def _prepare(
         self, call: Call, stored: Mapping[str, Spec], caller: Caller, check_reply: CheckReply
@@ -86,22 +84,13 @@ class Dispatcher:
         )
 
     async def _submit(
-        self,
-        call: Call,
-        prepared: Prepared,
-        caller: Caller,
-        placement: Placement,
-        access: Access | None,
-    ) -> Outcome:
+        self, call: Call, prepared: Prepared, caller: Caller, space: OpenWorkspace | None
+    ) -> Result:
         specs, refs, inputs, outputs, cost = prepared
         attrs = [attrs.as_used() for attrs in call.attrs]
-        job = Run(call.graph, attrs, specs, refs, dict(call.keep), access)
+        job = Run(call.graph, attrs, specs, refs, dict(call.keep), space.access if space else None)
+        placement = space.placement if space else Placement(call.options.device)
         ticket = Ticket(job, placement, caller.arena, caller.owner, inputs, outputs, cost)
-        return await caller.submit(self._pool, ticket)
-
-
-def _result(
-    call: Call, prepared: Prepared, outcome: Outcome, space: OpenWorkspace | None
-) -> Result:
-    outputs = {name: prepared.outputs[value] for name, value in call.outputs.items()}
-    return Result(outputs, outcome, space)
+        outcome = await caller.submit(self._pool, ticket)
+        named = {name: outputs[value] for name, value in call.outputs.items()}
+        return Result(named, outcome, space, ticket)

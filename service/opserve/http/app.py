@@ -1,22 +1,26 @@
 """Assemble the FastAPI application."""
 
 import functools
+from collections.abc import Awaitable
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve.http import compute_routes, info_routes, v2_routes, workspace_routes
-from opserve.http.endpoint import Service
+from opserve.http.endpoint import Endpoint, Service
 from opserve.http.gateway import Gateway, is_traced
 from opserve.http.guards import DOCS_ASSETS
 from opserve.http.metrics import Metrics
 from opserve.http.openapi import openapi_document
+from opserve.http.recorder import Recorder
 from opserve.problems import ProblemError
 from opserve.version import VERSION
 from opserve_kernels.errors import quote
+from opserve_kernels.ops import OPS
 
 DESCRIPTION = (
     "PaddlePaddle's tensor ops and their gradients over HTTP. Send tensors as JSON lists, base64 "
@@ -41,8 +45,27 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
     raise ProblemError("method_not_allowed", detail, headers={"Allow": ", ".join(allowed)})
 
 
-def create_app(service: Service) -> FastAPI:
-    metrics = Metrics(service.pool, service.memory)
+def create_app(service: Service) -> ASGIApp:
+    """Op calls skip FastAPI's layers, a tenth of a small call's time, unless those are tracing."""
+    recorder = Recorder(Metrics(service.pool, service.memory))
+    app = _fastapi_app(service, recorder)
+    op_calls = Gateway(
+        Endpoint(service, compute_routes.OP_PATH, compute_routes.call_op),
+        service.settings,
+        recorder,
+    )
+    op_paths = {} if is_traced() else {f"/ops/{name}": {"name": name} for name in OPS}
+
+    def choose(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope.get("method") == "POST" and scope["path"] in op_paths:
+            scope["path_params"] = op_paths[scope["path"]]
+            return op_calls(scope, receive, send)
+        return app(scope, receive, send)
+
+    return choose
+
+
+def _fastapi_app(service: Service, recorder: Recorder) -> FastAPI:
     app: FastAPI = FastAPIOffline(
         title="opserve",
         version=VERSION,
@@ -64,9 +87,9 @@ def create_app(service: Service) -> FastAPI:
         *v2_routes.infer_routes(service),
         *workspace_routes.routes(service),
     ]
-    app.include_router(info_routes.router(service, metrics))
+    app.include_router(info_routes.router(service, recorder))
     app.include_router(v2_routes.router(service))
-    app.add_middleware(Gateway, settings=service.settings, metrics=metrics)
+    app.add_middleware(Gateway, settings=service.settings, recorder=recorder)
     document = functools.partial(openapi_document, app, needs_key=bool(service.settings.api_keys))
     app.openapi = functools.cache(document)  # type: ignore[method-assign]
     return app

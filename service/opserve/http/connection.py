@@ -57,6 +57,24 @@ class _DirectReader(asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
 
+class _HeadJoiner:
+    """Sends a reply's head with the start of its body, which saves a packet and a wake-up."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._head is None and data[:10] != b"HTTP/1.1 1":  # 100 Continue goes at once
+            self._head = bytes(data)
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
 
@@ -127,6 +145,8 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         cycle.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
+        if cycle.scope["method"] == "POST":
+            cycle.transport = _HeadJoiner(self.transport)  # type: ignore[assignment]
         self._active = cycle
         self._handler = self.loop.create_task(cycle.run_asgi(app))
         self._handler.add_done_callback(self.tasks.discard)

@@ -12,6 +12,7 @@ from opserve.calls.dispatch import Dispatcher, Result
 from opserve.calls.prepare import CheckReply
 from opserve.calls.workspaces import Workspaces
 from opserve.http.exchange import Exchange, Reply
+from opserve.http.repeats import Repeats
 from opserve.memory import Arena, SharedMemory
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
@@ -27,6 +28,7 @@ class Service:
         self.pool = pool
         self.workspaces = Workspaces(pool, settings.max_workspaces)
         self.dispatcher = Dispatcher(pool, self.workspaces, settings)
+        self.repeats = Repeats()
         self.accepted = 0  # calls in progress
         self.is_draining = False
 
@@ -49,7 +51,7 @@ Handler = Callable[[Service, Exchange, Caller], Awaitable[Reply]]
 
 
 @dataclass
-class _Endpoint:
+class Endpoint:
     service: Service
     path: str
     handler: Handler
@@ -71,4 +73,4 @@ class _Endpoint:
 
 
 def route(service: Service, method: str, path: str, handler: Handler) -> Route:
-    return Route(path, _Endpoint(service, path, handler), methods=[method], name=handler.__name__)
+    return Route(path, Endpoint(service, path, handler), methods=[method], name=handler.__name__)

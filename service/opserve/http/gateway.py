@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import os
-import time
 
 from opentelemetry import trace
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from opserve import logs
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.guards import Guards, allowed_origins
-from opserve.http.metrics import Metrics
+from opserve.http.recorder import Recorder
 from opserve.problems import MEDIA_TYPE, ProblemError
 from opserve.settings import Settings
 from opserve_client.wire.message import WireError
@@ -21,7 +19,6 @@ from opserve_kernels.errors import OpError
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as nginx logs it
-_PROBES = {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
 
 
 def is_traced() -> bool:
@@ -29,10 +26,10 @@ def is_traced() -> bool:
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, recorder: Recorder) -> None:
         self._app = app
         self._guards = Guards(settings)
-        self._metrics = metrics
+        self._recorder = recorder
         self._is_traced = is_traced()
         self._past_origin: ASGIApp = self._route
         if origins := allowed_origins(settings):
@@ -76,7 +73,7 @@ class Gateway:
             exchange.status, exchange.code = (408, "slow_client") if stalled else (CLIENT_LEFT, "")
         finally:
             del scope["state"]["exchange"]
-            self._record(exchange)
+            self._recorder.add(exchange)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Inside CORS, so that a browser may read errors too."""
@@ -88,26 +85,6 @@ class Gateway:
         except Exception as error:
             problem = _as_problem(error, exchange)
         await _send_problem(exchange, send, problem)
-
-    def _record(self, exchange: Exchange) -> None:
-        route = exchange.route or getattr(exchange.scope.get("route"), "path", "other")
-        seconds = time.perf_counter() - exchange.started
-        self._metrics.record(exchange, route, seconds)
-        if route in _PROBES and exchange.status == 200:
-            return
-        logs.log(
-            logging.WARNING if exchange.status >= 500 else logging.INFO,
-            "request",
-            request_id=exchange.request_id,
-            method=exchange.scope["method"],
-            route=route,
-            op=exchange.op or None,
-            status=exchange.status,
-            code=exchange.code or None,
-            ms=round(seconds * 1000, 3),
-            bytes_in=exchange.bytes_in,
-            bytes_out=exchange.bytes_out,
-        )
 
 
 def _describe_span(exchange: Exchange) -> None:

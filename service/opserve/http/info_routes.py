@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from opserve.catalog import OpInfo, describe
 from opserve.http.compute_routes import known_op
 from opserve.http.endpoint import Service
-from opserve.http.metrics import Metrics
+from opserve.http.recorder import Recorder
 from opserve.pool.handle import State
 from opserve_kernels.ops import OPS
 
@@ -35,7 +35,7 @@ class WorkerList(BaseModel):
     workers: list[WorkerInfo]
 
 
-def router(service: Service, metrics: Metrics) -> APIRouter:
+def router(service: Service, recorder: Recorder) -> APIRouter:
     routes = APIRouter(tags=["service"])
 
     @routes.get("/", include_in_schema=False)
@@ -86,6 +86,6 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def read_metrics() -> PlainTextResponse:
         """Metrics in Prometheus's text format."""
-        return PlainTextResponse(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return PlainTextResponse(recorder.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
     return routes

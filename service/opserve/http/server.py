@@ -26,6 +26,7 @@ class Server(uvicorn.Server):
         Connection.client_timeout = settings.client_timeout
         config = uvicorn.Config(
             create_app(service),
+            interface="asgi3",
             http=Connection,
             ws="none",
             lifespan="on",

@@ -29,6 +29,12 @@ class Run(NamedTuple):
     access: Access | None
 
 
+class Rerun(NamedTuple):
+    """A Run with no workspace that is sent many times, and so is worth recognising by its bytes."""
+
+    pickled: bytes
+
+
 class Create(NamedTuple):
     workspace: str
     ttl: float
@@ -49,7 +55,7 @@ class FindMissing(NamedTuple):
     workspaces: list[str]
 
 
-Job = Run | Create | Describe | Delete | FindMissing
+Job = Run | Rerun | Create | Describe | Delete | FindMissing
 
 
 class WorkspaceState(NamedTuple):

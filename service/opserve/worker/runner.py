@@ -1,6 +1,8 @@
 """Does jobs on one device. The same code serves a local process and a Ray actor."""
 
+import functools
 import os
+import pickle
 import threading
 import time
 import traceback
@@ -9,13 +11,25 @@ from collections.abc import Callable, Mapping
 from opserve.problems import ProblemError
 from opserve.worker import jobs
 from opserve.worker.workspaces import Workspace, Workspaces
+from opserve_kernels.attrs import Attrs
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.errors import DeviceLostError, OpError, StoppedError, quote
-from opserve_kernels.graph.check import check
+from opserve_kernels.graph.check import Program, check
 from opserve_kernels.graph.execute import execute
 from opserve_kernels.ops import OPS
 from opserve_kernels.selftest import check_backend
+
+
+def _checked(job: jobs.Run) -> tuple[jobs.Run, list[Attrs], Program]:
+    nodes = zip(job.graph.nodes, job.attrs, strict=True)
+    attrs = [OPS[node.op].attrs.model_validate(values) for node, values in nodes]
+    return job, attrs, check(job.graph, attrs, job.specs)
+
+
+@functools.lru_cache(maxsize=512)
+def _recall(pickled: bytes) -> tuple[jobs.Run, list[Attrs], Program]:
+    return _checked(pickle.loads(pickled))
 
 
 class Runner:
@@ -55,8 +69,10 @@ class Runner:
             with self._busy:
                 if should_stop():
                     raise StoppedError
+                if isinstance(job, jobs.Rerun):
+                    return self._run(*_recall(job.pickled), inputs, outputs, should_stop)
                 if isinstance(job, jobs.Run):
-                    return self._run(job, inputs, outputs, should_stop)
+                    return self._run(*_checked(job), inputs, outputs, should_stop)
                 return self._manage(job)
         except DeviceLostError:
             raise
@@ -75,14 +91,13 @@ class Runner:
     def _run(
         self,
         job: jobs.Run,
+        attrs: list[Attrs],
+        program: Program,
         inputs: Mapping[str, HostArray],
         outputs: Mapping[str, HostArray],
         should_stop: Callable[[], bool],
     ) -> jobs.Answer:
         started = time.perf_counter()
-        nodes = zip(job.graph.nodes, job.attrs, strict=True)
-        attrs = [OPS[node.op].attrs.model_validate(values) for node, values in nodes]
-        program = check(job.graph, attrs, job.specs)
         if job.access is None:
             execute(program, attrs, self.backend, inputs, outputs, should_stop=should_stop)
             return jobs.Answer(seconds=time.perf_counter() - started)
