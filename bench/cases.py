@@ -83,7 +83,7 @@ def _expected(op: str, given: dict[str, Array], got: list[Array]) -> list[Array]
 
 
 def check(case: Case, outputs: list[Array]) -> None:
-    """Raise AssertionError unless the outputs are right. Of a large case, the last rows are checked."""
+    """Raise unless the outputs are right. An elementwise case's last 16 rows stand for it."""
     rows = slice(-16, None) if case.op in ELEMENTWISE else slice(None)
     working = np.float64 if case.op in ELEMENTWISE else np.float32
     given = {name: array[rows].astype(working) for name, array in inputs_of(case).items()}

@@ -24,7 +24,7 @@ TURN_SECONDS = 0.03
 
 
 def median_seconds(run: Run, seconds: float = TURN_SECONDS) -> float:
-    """The first run of a turn refills the caches and wakes the threads, and counts only if alone."""
+    """A turn's first run refills the caches and wakes the threads, and counts only if alone."""
     times: list[float] = []
     while sum(times) < seconds or (len(times) < 4 and sum(times) < 4 * seconds):
         started = time.perf_counter()
@@ -49,7 +49,7 @@ def main(name: str, threads: int) -> None:
             reply = run is not None
         elif command == "prepare_graph":
             run = library.prepare_graph(arguments[0], threads)
-            reply = run()
+            reply = float(run().double().mean())
         elif command == "time" and run:
             reply = median_seconds(run, *arguments)
         print(json.dumps(reply), file=replies)

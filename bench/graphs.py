@@ -1,4 +1,4 @@
-"""Resident graphs over HTTP, beside separate calls and eager PyTorch in process; and their memory."""
+"""Resident graphs over HTTP, beside separate calls and PyTorch in process; and their memory."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 
 from bench import load, models
-from bench.cases import EPSILON
+from bench.cases import EPSILON, P
 from bench.processes import Served, contender, opserve
 from bench.report import Ratio, Report, Samples, Target, at_least, at_most, interleave, milliseconds
 from opserve_client import Client, Graph, Workspace
@@ -20,13 +20,24 @@ ROUNDS, TURN_SECONDS = 9, 0.4
 MIB = 1 << 20
 
 
-def five_ops(ops: Any, x: Any, gain: Any, bias: Any) -> Any:
+def plain_ops(ops: Any, x: Any, gain: Any, bias: Any) -> Any:
     """The same code makes five calls on a client, or five nodes on a graph."""
     hidden = ops.gelu(ops.add(ops.multiply(x, gain), bias))
     return ops.label_smooth(ops.scale(hidden, scale=0.5), epsilon=EPSILON)
 
 
-def chain(repeats: int) -> Graph:
+def random_ops(ops: Any, x: Any, gain: Any, bias: Any) -> Any:
+    dropped = ops.dropout(ops.gelu(ops.add(x, bias)), p=P, seed=1).out
+    return ops.label_smooth(ops.rrelu(dropped, seed=1).out, epsilon=EPSILON)
+
+
+CHAINS = {
+    "add, gelu, dropout, rrelu, label_smooth": random_ops,
+    "multiply, add, gelu, scale, label_smooth": plain_ops,
+}
+
+
+def chain(five_ops: Callable[..., Any], repeats: int = 1) -> Graph:
     graph = Graph()
     x, gain, bias = map(graph.stored, models.chain_inputs())
     for _ in range(repeats):
@@ -68,13 +79,20 @@ def _beside_torch(
         return load.repeat(call, TURN_SECONDS).median
 
     with contender("PyTorch", usable_cores()) as torch:
-        np.testing.assert_allclose(answer, torch.ask("prepare_graph", name), 1e-4)
+        tolerance = 3e-3 if name == "random_ops" else 1e-4  # it draws other numbers
+        np.testing.assert_allclose(answer, torch.ask("prepare_graph", name), tolerance)
         turns = {key: functools.partial(turn, call) for key, call in calls.items()}
         return interleave({**turns, "torch": lambda: torch.ask("time", TURN_SECONDS)}, ROUNDS)
 
 
-def _speed_targets(ops: Client) -> list[Target]:
-    inputs, fused = models.chain_inputs(), chain(1)
+def _times(samples: dict[str, Samples], above: str, below: str) -> tuple[Ratio, str]:
+    note = f"{milliseconds(samples[above])} ms over {milliseconds(samples[below])} ms"
+    return Ratio.of(samples[above], samples[below]), note
+
+
+def _chain_targets(ops: Client, name: str) -> list[Target]:
+    inputs, five_ops = models.chain_inputs(), CHAINS[name]
+    fused = chain(five_ops)
     with ops.workspace() as workspace:
         workspace.update(inputs)
         workspace.run(fused)
@@ -83,25 +101,18 @@ def _speed_targets(ops: Client) -> list[Target]:
             "graph": lambda: workspace.run(fused),
             "calls": lambda: five_ops(ops, **inputs),
         }
-        chained = _beside_torch("chain", workspace["y"][-1, -1], calls)
+        samples = _beside_torch(five_ops.__name__, workspace["y"].mean(dtype=np.float64), calls)
+    return [
+        at_least(f"{name}: speed over five calls", 10, *_times(samples, "calls", "graph")),
+        at_least("the same: speed over eager PyTorch", 2, *_times(samples, "torch", "graph")),
+    ]
+
+
+def _training_target(ops: Client) -> Target:
     with ops.workspace() as workspace:
         step = trainer(workspace)
-        trained = _beside_torch("training", step(), {"graph": step})
-
-    def times(samples: dict[str, Samples], above: str, below: str) -> tuple[Ratio, str]:
-        note = f"{milliseconds(samples[above])} ms over {milliseconds(samples[below])} ms"
-        return Ratio.of(samples[above], samples[below]), note
-
-    what = "a resident chain of five ops on 4 Mi elements: speed over five calls"
-    return [
-        at_least(what, 10, *times(chained, "calls", "graph")),
-        at_least("the same: speed over eager PyTorch", 2, *times(chained, "torch", "graph")),
-        at_most(
-            "a training step, HTTP included: time over PyTorch's",
-            1.25,
-            *times(trained, "graph", "torch"),
-        ),
-    ]
+        samples = _beside_torch("training", step(), {"graph": step})
+    return at_most("a training step: time over PyTorch's", 1.25, *_times(samples, "graph", "torch"))
 
 
 def memory_of(pid: int, field: str = "VmRSS") -> int:
@@ -116,7 +127,7 @@ def worker_pids(served: Served) -> list[int]:
 
 def _peak_growth(repeats: int) -> float:
     """In MiB. The kernels are first compiled on a small tensor, so that only tensors count."""
-    inputs, graph = models.chain_inputs(), chain(repeats)
+    inputs, graph = models.chain_inputs(), chain(plain_ops, repeats)
     with opserve("--cpu-workers", 1) as served, Client(served.url) as ops, ops.workspace() as space:
         (pid,) = worker_pids(served)
         space.update({**inputs, "x": inputs["x"][:256]})
@@ -142,7 +153,8 @@ def _growth_over_steps(steps: int) -> Target:
 
 def measure() -> Report:
     with opserve("--cpu-workers", 1) as served, Client(served.url) as ops:
-        targets = _speed_targets(ops)
+        targets = [target for name in CHAINS for target in _chain_targets(ops, name)]
+        targets.append(_training_target(ops))
     short, long = _peak_growth(1), _peak_growth(10)
     note = f"{long:.1f} MiB over {short:.1f} MiB"
     targets.append(

@@ -65,7 +65,9 @@ def _over_limit_requests() -> dict[str, bytes]:
 
 def _refusal_target() -> Target:
     times = []
-    with opserve(prefix=["prlimit", f"--data={2 * GIB}"]) as served:
+    with opserve(
+        "--max-inflight-bytes", GIB // 2, prefix=["prlimit", f"--data={2 * GIB}"]
+    ) as served:
         for name, request in _over_limit_requests().items():
             with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
                 started = time.perf_counter()

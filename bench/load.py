@@ -1,6 +1,7 @@
 """A raw-socket HTTP client that replays one encoded request, and so costs every server the same."""
 
 import contextlib
+import mmap
 import re
 import selectors
 import socket
@@ -9,8 +10,6 @@ import struct
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 _LENGTH = re.compile(rb"\ncontent-length: *(\d+)", re.IGNORECASE)
 
@@ -21,6 +20,11 @@ def http_request(path: str, headers: Mapping[str, object], body: bytes) -> bytes
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
+def page_aligned(nbytes: int) -> memoryview:
+    """On AMD, the kernel copies at half speed to or from where malloc puts a large block."""
+    return memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
+
+
 class Connection:
     def __init__(self, port: int, request: bytes) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
@@ -28,8 +32,9 @@ class Connection:
         # The kernel's own timeout, since Python's would add a poll to every read.
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 60, 0))
         self.started = 0.0
-        self._request = memoryview(request)
-        self._memory = np.empty(2 * len(request) + 4096, np.uint8).data
+        self._request = page_aligned(len(request))
+        self._request[:] = request
+        self._memory = page_aligned(2 * len(request) + 4096)
         self._sent = self._filled = self._body_start = self._end = 0
 
     @property

@@ -1,4 +1,4 @@
-"""The floor for an elementwise op: a memory copy that reads plus writes as many bytes as it does."""
+"""A memory copy that reads plus writes as many bytes as an elementwise op does."""
 
 from concurrent.futures import ThreadPoolExecutor
 

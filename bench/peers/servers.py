@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.cases import EPSILON, Array
+from bench.load import page_aligned
 
 HOST = "127.0.0.1"
 
@@ -31,7 +32,7 @@ def serve_echo(port: int) -> None:
 
     def echo(connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        memory = np.empty(256 << 20, np.uint8).data
+        memory = page_aligned(64 << 20)
         with connection:
             while filled := connection.recv_into(memory, 1 << 16):
                 head = bytes(memory[:1024]).partition(b"\r\n\r\n")[0]

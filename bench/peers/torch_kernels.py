@@ -56,20 +56,18 @@ def as_arrays(outputs: Any) -> list[Array]:
 
 
 def prepare_graph(name: str, threads: int) -> Run:
-    """A run returns a number by which its result can be compared with opserve's."""
     torch.set_num_threads(threads)
-    return _chain() if name == "chain" else _training_step()
-
-
-def _chain() -> Run:
+    if name == "training":
+        return _training_step()
+    functional, prior = torch.nn.functional, torch.tensor(EPSILON / CLASSES)
     x, gain, bias = map(_tensor, models.chain_inputs().values())
-    prior = torch.tensor(EPSILON / CLASSES)
-
-    def run() -> float:
-        hidden = torch.nn.functional.gelu(x * gain + bias) * 0.5
-        return float(torch.add(prior, hidden, alpha=1 - EPSILON)[-1, -1])
-
-    return run
+    first_four: Run = {
+        "plain_ops": lambda: functional.gelu(x * gain + bias) * 0.5,
+        "random_ops": lambda: functional.rrelu(
+            functional.dropout(functional.gelu(x + bias), P), training=True
+        ),
+    }[name]
+    return lambda: torch.add(prior, first_four(), alpha=1 - EPSILON)
 
 
 def _training_step() -> Run:
@@ -78,7 +76,7 @@ def _training_step() -> Run:
     images, labels = map(_tensor, models.mlp_batch().values())
     optimizer = torch.optim.AdamW(weights, lr=models.RATE, fused=True)
 
-    def run() -> float:
+    def run() -> Any:
         hidden = images
         for layer in (0, 2):
             hidden = functional.gelu(torch.addmm(weights[layer + 1], hidden, weights[layer]))
@@ -87,6 +85,6 @@ def _training_step() -> Run:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        return float(loss.detach())
+        return loss.detach()
 
     return run

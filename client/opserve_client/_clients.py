@@ -119,7 +119,7 @@ class Client(_Base, SyncMethods):
         return Workspace(self._transport.run(flow), self._transport)
 
     def close(self) -> None:
-        self._transport.http.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self

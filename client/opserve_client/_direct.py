@@ -1,15 +1,18 @@
-"""An httpx transport that sends tensors from where they lie and reads replies into their place.
+"""Plain HTTP that sends tensors from where they lie, and reads replies into their place.
 
 httpx's own transport copies a body several times in each direction, 64 KiB at a time, which takes
-longer than the rest of a large call together.
+longer than the rest of a large call together. It still serves TLS, proxies and asyncio.
 """
 
 import contextlib
 import http.client
+import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import httpx
+
+from opserve_client._protocol import Request
 
 _ERRORS = (OSError, http.client.HTTPException)
 
@@ -45,40 +48,43 @@ class DirectStream(httpx.SyncByteStream):
             self._connection.close()
 
 
-class DirectTransport(httpx.BaseTransport):
-    """Plain HTTP to one server."""
-
-    def __init__(self) -> None:
+class DirectTransport:
+    def __init__(self, url: httpx.URL, headers: Mapping[str, str]) -> None:
+        self._address = url.host, url.port or 80
+        self._prefix = url.raw_path.decode().rstrip("/")
+        self._headers = {"host": url.netloc.decode(), **headers}
         self._idle: deque[http.client.HTTPConnection] = deque()
+        self._pid = os.getpid()
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        connection = self._connect(request.url, request.extensions["timeout"]["read"])
+    def send(self, request: Request, content: bytes | Iterable[bytes] | None) -> httpx.Response:
+        connection = self._connect(request.timeout)
         try:
-            connection.putrequest(request.method, request.url.raw_path.decode(), True, True)
-            for name, value in request.headers.raw:
-                connection.putheader(name, value)
+            headers = {**self._headers, **request.headers}
             with contextlib.suppress(ConnectionError):  # a refusal may be waiting to be read
-                connection.endheaders()
-                for piece in request.stream:  # type: ignore[union-attr]
-                    connection.send(piece)
+                connection.request(request.method, self._prefix + request.target, content, headers)
             stream = DirectStream(connection, self._idle)
         except BaseException as error:
             connection.close()
             if isinstance(error, _ERRORS):
                 raise httpx.ReadError(str(error)) from error
             raise
-        headers = stream.reply.getheaders()
         return httpx.Response(
-            stream.reply.status, headers=headers, stream=stream, extensions={"direct": stream}
+            stream.reply.status,
+            headers=stream.reply.getheaders(),
+            stream=stream,
+            extensions={"direct": stream},
         )
 
-    def _connect(self, url: httpx.URL, timeout: float) -> http.client.HTTPConnection:
+    def _connect(self, timeout: float) -> http.client.HTTPConnection:
+        if self._pid != os.getpid():  # after a fork, they would read each other's replies
+            self.close()
+            self._pid = os.getpid()
         with contextlib.suppress(IndexError):
             while not _is_open(connection := self._idle.pop()):
                 connection.close()
             connection.sock.settimeout(timeout)
             return connection
-        connection = http.client.HTTPConnection(url.host, url.port or 80, timeout)
+        connection = http.client.HTTPConnection(*self._address, timeout)
         try:
             connection.connect()
         except OSError as error:
@@ -88,6 +94,8 @@ class DirectTransport(httpx.BaseTransport):
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+    __del__ = close
 
 
 def _is_open(connection: http.client.HTTPConnection) -> bool:

@@ -46,6 +46,9 @@ class Graph(GraphMethods):
         self, of: Value, wrt: Iterable[Value], upstream: TensorLike | None = None
     ) -> list[Value]:
         """The gradients of the sum of `of`, weighted by any `upstream`, for each of `wrt`."""
+        wrt = list(wrt)
+        if not all(isinstance(value, Value) for value in (of, *wrt)):
+            raise invalid("gradients: expected values of this graph; make a constant an input")
         if self._backward not in (None, self._name_of(of)):
             raise invalid("gradients: a graph has one backward pass, which starts elsewhere")
         self._backward = of.name

@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import numpy as np
@@ -35,12 +35,12 @@ MAX_SERVER_TIMEOUT = 600
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 # The service's own 504 should come first, since it says more than a silence does.
 _GRACE_SECONDS = 2
+_LONGEST_TIMEOUT = 1e6  # stands for infinity, which a socket does not take
 
 
 class Request(NamedTuple):
     method: str
-    path: str
-    query: Mapping[str, Any]
+    target: str  # the path and the query
     headers: dict[str, str]
     body: Body | None
     timeout: float
@@ -70,6 +70,7 @@ class Attempts:
     """What is known of one request across its tries."""
 
     request_id: str
+    timeout: float
     deadline: float
     may_have_run: bool = False
 
@@ -88,8 +89,8 @@ class Session:
         self._retries = retries
 
     def begin(self, ask: Ask) -> Attempts:
-        timeout = self.timeout if ask.timeout is None else ask.timeout
-        return Attempts(secrets.token_hex(16), time.monotonic() + timeout)
+        timeout = min(_LONGEST_TIMEOUT, self.timeout if ask.timeout is None else ask.timeout)
+        return Attempts(secrets.token_hex(16), timeout, time.monotonic() + timeout)
 
     def send(self, ask: Ask, attempts: Attempts | None = None) -> Flow[Response]:
         attempts = attempts or self.begin(ask)
@@ -111,19 +112,26 @@ class Session:
             if retry == self._retries or time.monotonic() + pause > attempts.deadline:
                 break
             yield pause
+        if attempts.may_have_run and isinstance(error, errors.UnavailableError):
+            detail = (
+                f"a try got no reply, so its outcome is unknown; later ones met: {error.detail}"
+            )
+            raise errors.ConnectionFailedError(detail, "connection_failed", None, error.request_id)
         raise error
 
     def _request(self, ask: Ask, attempts: Attempts) -> Request:
-        headers = {"accept": self._media_type, "x-request-id": attempts.request_id}
-        timeout = self.timeout if ask.timeout is None else ask.timeout
+        # A reply with no tensors is quicker to write and to read as JSON.
+        accept = JSON if ask.fields.get("outputs") == [] else self._media_type
+        headers = {"accept": accept, "x-request-id": attempts.request_id}
         # Whole seconds once a retry has used some up, so that like calls have like headers.
-        timeout = min(timeout, max(1, round(attempts.deadline - time.monotonic() + 0.5)))
+        timeout = min(attempts.timeout, max(1, round(attempts.deadline - time.monotonic() + 0.5)))
         waiting = {"timeout": min(timeout, MAX_SERVER_TIMEOUT)}
         body, query = None, {**ask.query, **waiting}
         if ask.tensors is not None:
             body, query = self._encode(ask.tensors, {**ask.fields, **waiting}), dict(ask.query)
             headers.update({"content-type": self._media_type, "content-length": str(body.length)})
-        return Request(ask.method, ask.path, query, headers, body, timeout + _GRACE_SECONDS)
+        target = f"{ask.path}?{urlencode(query, errors='replace')}" if query else ask.path
+        return Request(ask.method, target, headers, body, max(0, timeout) + _GRACE_SECONDS)
 
     def _encode(self, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Body:
         try:

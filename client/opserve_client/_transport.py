@@ -45,23 +45,29 @@ async def _async_pieces(pieces: Iterable[bytes | memoryview]) -> AsyncIterator[b
         yield piece
 
 
+def _content(request: Request, progress: Progress | None) -> Any:
+    if request.body is None:
+        return None
+    is_small = request.body.length <= _SMALL_BODY
+    return b"".join(request.body.pieces) if is_small else _pieces(request.body, progress)
+
+
 def _build(
-    client: httpx.Client | httpx.AsyncClient, request: Request, progress: Progress | None
+    client: httpx.Client | httpx.AsyncClient, request: Request, content: Any
 ) -> httpx.Request:
-    content: Any = None
-    if request.body and request.body.length <= _SMALL_BODY:
-        content = b"".join(request.body.pieces)
-    elif request.body:
-        content = _pieces(request.body, progress)
-        content = _async_pieces(content) if isinstance(client, httpx.AsyncClient) else content
     return client.build_request(
         request.method,
-        request.path,
-        params=request.query or None,
+        request.target,
         headers=request.headers,
         content=content,
         timeout=request.timeout,
     )
+
+
+def _aligned_block(nbytes: int) -> memoryview:
+    """On AMD, the kernel copies at half speed to where malloc puts a large block."""
+    block = np.empty(nbytes + 63, np.uint8)
+    return block[-block.ctypes.data % 64 :][:nbytes].data
 
 
 class _Collector:
@@ -71,7 +77,7 @@ class _Collector:
         self._response = response
         self._progress = progress
         length = response.headers.get("content-length")
-        self._block: Any = bytearray() if length is None else np.empty(int(length), np.uint8).data
+        self._block: Any = bytearray() if length is None else _aligned_block(int(length))
         self._filled = 0
 
     def add(self, piece: bytes) -> None:
@@ -103,8 +109,10 @@ class Transport:
     def __init__(self, options: dict[str, Any]) -> None:
         url = httpx.URL(options["base_url"])
         is_proxied = getproxies().keys() & {"http", "all"} and not proxy_bypass(url.host)
-        direct = DirectTransport() if url.scheme == "http" and not is_proxied else None
-        self.http = httpx.Client(**options, transport=direct)
+        is_plain = url.scheme == "http" and not url.userinfo and not is_proxied
+        self._sender = (
+            DirectTransport(url, options["headers"]) if is_plain else httpx.Client(**options)
+        )
         self.progress: Progress | None = None
 
     def run(self, flow: Flow[T]) -> T:
@@ -121,8 +129,12 @@ class Transport:
                 sleep(step)
 
     def _send(self, request: Request) -> Response | httpx.TransportError:
+        content = _content(request, self.progress)
         try:
-            response = self.http.send(_build(self.http, request, self.progress), stream=True)
+            if isinstance(self._sender, DirectTransport):
+                response = self._sender.send(request, content)
+            else:
+                response = self._sender.send(_build(self._sender, request, content), stream=True)
             try:
                 collector = _Collector(response, self.progress)
                 collector.read()
@@ -131,6 +143,9 @@ class Transport:
         except httpx.TransportError as error:
             return error
         return collector.response()
+
+    def close(self) -> None:
+        self._sender.close()
 
 
 class AsyncTransport:
@@ -148,8 +163,10 @@ class AsyncTransport:
             outcome = await (self._send(step) if isinstance(step, Request) else asyncio.sleep(step))
 
     async def _send(self, request: Request) -> Response | httpx.TransportError:
+        content = _content(request, None)
+        content = _async_pieces(content) if isinstance(content, Iterator) else content
         try:
-            response = await self.http.send(_build(self.http, request, None), stream=True)
+            response = await self.http.send(_build(self.http, request, content), stream=True)
             try:
                 collector = _Collector(response, None)
                 async for piece in response.aiter_raw():

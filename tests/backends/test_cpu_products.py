@@ -22,7 +22,8 @@ SIDES = {
 @pytest.mark.parametrize("threads", [1, 3, 4])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("sides", SIDES.values(), ids=SIDES)
-def test_products_of_small_integers_are_exact(sides, dtype, threads):
+def test_products_of_small_integers_are_exact(sides, dtype, threads, monkeypatch):
+    monkeypatch.setattr("opserve_kernels.backends.blas.PANEL_ELEMENTS", 100_000)
     m, k, n = sides
     random = np.random.default_rng(0)
     x, y, g = (random.integers(-2, 3, shape) * 1.0 for shape in ((m, k), (k, n), (m, n)))

@@ -1,5 +1,7 @@
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -121,6 +123,26 @@ def test_a_workspace_change_is_never_applied_twice(flaky, proxy):
         proxy.faults.append("lose reply")
         del workspace["n"]
         assert workspace.describe()["version"] == 4
+
+
+def test_refusals_after_a_lost_reply_do_not_say_that_nothing_was_done(flaky, proxy):
+    with flaky.workspace() as workspace:
+        proxy.faults += ["lose reply", *[refusal(503, "unavailable")] * 5]
+        with pytest.raises(ConnectionFailedError, match="outcome is unknown"):
+            workspace["n"] = 0
+
+
+def test_a_forked_child_makes_its_own_connection(proxy):
+    script = f"""if True:
+        import os, opserve_client
+        ops = opserve_client.Client("{proxy.url}", timeout=float("inf"))
+        ops.gelu(1)
+        if os.fork():
+            os.wait()
+        ops.gelu(1)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert (len(proxy.requests), len(proxy.connections)) == (3, 2)
 
 
 def test_an_unknown_outcome_is_reported_not_guessed(flaky, proxy, ops):

@@ -108,6 +108,7 @@ def test_constants_several_outputs_and_an_upstream_gradient(ops):
         (lambda ops: ops.run(descent(), {"y": 1}, {"rate": 1}), r"inputs: expected \['x'\]"),
         (lambda ops: ops.run(descent(), {"x": 1}), r"attrs: expected \['rate'\]"),
         (lambda ops: ops.run(descent(), {"x": 1}, {"rate": 1}), "workspace"),
+        (lambda ops: (graph := Graph()).gradients(graph.input("x"), [np.ones(2)]), "constant"),
         (lambda ops: Graph().gelu(Graph().input("x")), "another"),
     ],
 )

@@ -53,6 +53,40 @@ def test_a_body_like_an_earlier_one_is_read_for_its_own_values(server):
         assert fields == {"attrs": {}, "device": "cpu", "backend": "llvm"}
 
 
+def test_a_repeated_call_shares_nothing_with_one_that_differs(server):
+    x = np.ones(64, "f4")
+    for _ in range(3):
+        for query, fields, value in (
+            ("scale=2", {}, 2),
+            ("scale=3", {}, 3),
+            ("", {"attrs": {"bias": 4}}, 5),
+        ):
+            response = post_table(
+                server, f"/ops/scale?{query}&outputs=Out", whole_table({"x": x}, **fields)
+            )
+            assert read_whole(response)[0]["Out"].tolist() == [value] * 64
+            assert "compute" in response.headers["server-timing"]
+        mixed = post_table(server, "/ops/add", whole_table({"x": x}, inputs={"y": [7]}))
+        assert read_whole(mixed)[0]["out"].tolist() == [8] * 64
+        as_json = post_table(
+            server,
+            "/ops/scale?scale=2&outputs=Out",
+            whole_table({"x": x}),
+            accept="application/json",
+        )
+        assert list(as_json.json()["outputs"]) == ["Out"]
+
+
+@pytest.mark.parametrize(
+    ("attrs", "seeds"), [({}, 4), ({"seed": 1, "fix_seed": False}, 4), ({"seed": 1}, 1)]
+)
+def test_a_repeated_call_draws_its_own_seed_unless_it_gives_one(server, attrs, seeds):
+    table = whole_table({"x": np.ones(64, "f4")}, attrs=attrs)
+    replies = [read_whole(post_table(server, "/ops/dropout", table)) for _ in range(4)]
+    assert len({fields["attrs"]["seed"] for _, fields in replies}) == seeds
+    assert len({arrays["mask"].tobytes() for arrays, _ in replies}) == seeds
+
+
 def test_a_null_is_seen_though_the_header_is_that_of_an_earlier_body(server):
     kind = pa.fixed_shape_tensor(pa.float32(), [2])
     for values, expected in (([1, None], [2, "NaN"]), ([None, 1], ["NaN", 2])):

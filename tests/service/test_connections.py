@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 
@@ -22,7 +23,7 @@ ARROW = f"content-type: {STREAM}"
 
 @pytest.fixture(scope="module")
 def impatient():
-    with Server("--client-timeout", 1) as server:
+    with Server("--client-timeout", 1, "--cpu-workers", 1) as server:
         yield server
 
 
@@ -140,6 +141,49 @@ def test_what_is_not_a_request_gets_a_problem(server, sent, status):
     with raw_connection(server, sent) as connection:
         got, headers, _ = raw_reply(connection)
     assert (got, headers["content-type"]) == (status, "application/problem+json")
+
+
+def test_stray_bytes_after_a_whole_request_leave_it_its_own_reply(server):
+    with raw_connection(server, CALL + b"\0") as connection:
+        assert raw_reply(connection)[0] == 200
+        assert is_closed(connection)
+
+
+def test_a_chunked_body_that_breaks_off_changes_nothing(server, ops):
+    with ops.workspace() as workspace:
+        start = f"POST /workspaces/{workspace.id}/tensors HTTP/1.1\r\ntransfer-encoding: chunked"
+        with raw_connection(
+            server, b"%s\r\n\r\n%x\r\n%s\r\nzz" % (start.encode(), len(BODY), BODY)
+        ) as connection:
+            assert raw_reply(connection)[0] == 400
+        assert workspace.describe()["version"] == 0
+
+
+def test_an_idle_connection_outlasts_the_client_timeout(impatient):
+    padded = head("/ops/scale", "0" * 5000 + str(len(BODY))) + BODY
+    with raw_connection(impatient, padded) as connection:
+        assert raw_reply(connection)[0] == 200
+        time.sleep(1.6)
+        connection.sendall(CALL)
+        assert raw_reply(connection)[0] == 200
+
+
+@pytest.mark.parametrize("padding", [0, 70_000, 2_000_000])
+def test_a_caller_that_leaves_is_noticed_while_its_job_waits(impatient, padding):
+    def left():
+        return impatient.metric("opserve_requests_total", op="scale", status=499)
+
+    before, worker = left(), psutil.Process(impatient.workers()[0]["pid"])
+    worker.suspend()
+    try:
+        with raw_connection(
+            impatient, head("/ops/scale", len(BODY) + padding) + BODY + b" " * padding
+        ):
+            wait_until(lambda: impatient.metric("opserve_queued_jobs"))
+        wait_until(lambda: left() > before, 4)
+    finally:
+        worker.resume()
+    wait_until(lambda: not impatient.metric("opserve_queued_jobs"))
 
 
 def test_tls(start_server, tmp_path):

@@ -49,7 +49,7 @@ ODD_VALUES = [
 def target():
     with Server("--max-result-bytes", "8MiB", "--max-workspaces", 10**6) as server:
         yield server
-        assert [(w["state"], w["restarts"]) for w in server.workers()][0] == ("ready", 0)
+        assert {(w["state"], w["restarts"]) for w in server.workers()} == {("ready", 0)}
         wait_until(lambda: server.metric("opserve_inflight_bytes") == 0)
         assert "Traceback" not in server.log
 

@@ -115,6 +115,15 @@ def test_a_graphs_limits_count_its_nodes_and_its_intermediates(tight):
     assert_problem(response, 413, "too_large", "--max-nodes")
 
 
+@pytest.mark.parametrize("field", ["inputs", "outputs", "keep"])
+def test_the_tensors_of_one_request_are_counted(tight, field):
+    names = dict.fromkeys(map(str, range(40_000)), "x")
+    response = tight.http.post(
+        "/graph", json={"outputs": [], field: list(names) if field == "outputs" else names}
+    )
+    assert_problem(response, 413, "too_large", field, "32768 tensors")
+
+
 def test_past_the_budget_large_calls_wait_and_small_ones_run(tight):
     large = whole_table({"x": np.ones(MIB // 2, "f4")})
     with (

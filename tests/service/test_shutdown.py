@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -39,10 +40,12 @@ def test_a_signal_goes_unready_finishes_what_was_accepted_and_exits(start_server
 
 def test_the_wait_for_accepted_calls_is_bounded(start_server):
     server = start_server("--shutdown-timeout", 0.2, "--client-timeout", 600)
-    with raw_connection(server, head("/ops/scale", 100)):
-        wait_until(lambda: server.metric("opserve_inflight_bytes") > 0)
+    with raw_connection(server, head("/ops/scale", 100, "expect: 100-continue")) as unfinished:
+        assert b"100 Continue" in unfinished.recv(100)
         server.process.terminate()
         assert server.process.wait(30) == 0
+        with contextlib.suppress(ConnectionResetError):
+            assert unfinished.recv(100) == b""
 
 
 def test_nothing_outlives_a_killed_front_end(start_server):

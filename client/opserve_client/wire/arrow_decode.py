@@ -20,6 +20,7 @@ from opserve_client.wire.message import (
     Tensor,
     WireError,
     check_shape,
+    check_tensor_count,
     label,
 )
 
@@ -57,6 +58,7 @@ def decode(
     raw = np.frombuffer(body, np.uint8)
     try:
         table = _read_table(body, memory)
+        check_tensor_count(key, table.num_columns)
         metadata = table.schema.metadata or {}
         ignored = _index_columns(metadata) if columns is None else ()
         arrays: dict[str, Array] = {}

@@ -25,6 +25,7 @@ from opserve_client.wire.message import (
     WireError,
     bytes_of,
     check_shape,
+    check_tensor_count,
     label,
     quote,
 )
@@ -47,6 +48,7 @@ def decode_document(fields: dict[str, Any], key: str, memory: Memory) -> Message
     if not isinstance(given, dict):
         got = "a list" if isinstance(given, list) else "a single value"
         raise WireError(f"{key}: expected an object that maps names to tensors, got {got}")
+    check_tensor_count(key, len(given))
     tensors: dict[str, Tensor] = {}
     items, forms = 0, set()
     for name, value in given.items():

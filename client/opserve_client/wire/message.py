@@ -20,6 +20,7 @@ ARROW_STREAM = "application/vnd.apache.arrow.stream"
 ARROW_FILE = "application/vnd.apache.arrow.file"
 
 MAX_RANK = 16
+MAX_TENSORS = 1 << 15  # in one message
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
@@ -101,6 +102,13 @@ class Memory:
                 f"got {items} or more; use base64 or Arrow",
                 "too_large",
             )
+
+
+def check_tensor_count(subject: str, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise WireError(
+            f"{subject}: expected at most {MAX_TENSORS} tensors, got {count}", "too_large"
+        )
 
 
 def check_shape(name: str, shape: Sequence[Any]) -> Shape:

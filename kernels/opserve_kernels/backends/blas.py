@@ -18,7 +18,7 @@ Convert = Callable[[HostArray, HostArray], object]
 # Below this many multiplications each, waking a thread costs more than it saves.
 WORK_PER_THREAD = 1 << 22
 _LEAST_SIDE = 16  # a thinner product is limited by memory, and costs about as much as this one
-PANEL_ELEMENTS = 3 << 16  # of float32, which stay in cache between being converted and being used
+PANEL_ELEMENTS = 1 << 20  # of float32, which stay in cache between being converted and being used
 
 
 @functools.cache
@@ -99,7 +99,7 @@ def multiply_by_panels(
     by_rows: bool,
 ) -> None:
     """out = narrow·wide, or narrowᵀ·wide without `by_rows`, where `narrow` is a large 16-bit matrix
-    and the others are thin. It is widened a panel of rows at a time, and so read from memory once."""
+    and the others are thin. It is widened a panel of rows at a time, which stays in cache."""
     rows, width = narrow.shape
     step = max(1, PANEL_ELEMENTS // width)
     threads = _useful_threads(threads, rows, width, out.shape[1])

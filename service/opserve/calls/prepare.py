@@ -19,6 +19,8 @@ from opserve_kernels.ops import OPS
 BYTES_PER_SECOND = 4e9
 FLOPS_PER_SECOND = 5e10
 SECONDS_PER_STEP = 2e-5
+# A long graph may have a kernel to compile every few steps, and must not be taken for stuck.
+LONG_PROGRAM, SECONDS_PER_FURTHER_STEP = 128, 1e-3
 
 CheckReply = Callable[[Mapping[str, Spec]], None]
 
@@ -64,7 +66,8 @@ def prepare(
         LEAST_COST
         + program.bytes_touched / BYTES_PER_SECOND
         + program.flops / FLOPS_PER_SECOND
-        + len(program.steps) * SECONDS_PER_STEP
+        + (len(program.steps) + len(specs)) * SECONDS_PER_STEP
+        + max(0, len(program.steps) - LONG_PROGRAM) * SECONDS_PER_FURTHER_STEP
     )
     return Prepared(specs, refs, inputs, outputs, cost)
 

@@ -25,7 +25,7 @@ async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> me
         is_long = sum(map(len, pieces)) > _PIECE
         body = await run_work(arena, lambda: _join(pieces, arena, aligned_at), is_long=is_long)
     else:
-        length = int(exchange.headers.get(b"content-length", 0))
+        length = int(exchange.headers.get(b"content-length", b"").lstrip(b"0") or 0)
         _check_length(length, arena)
         body = _allocate(length, arena, aligned_at)
         await exchange.connection.read_into(body)

@@ -70,7 +70,9 @@ async def call_graph(service: Service, exchange: Exchange, caller: Caller) -> Re
     build = functools.partial(
         graph_call, query.bind(message.tensors), fields, service.settings.max_nodes
     )
-    call = await run_work(caller.arena, build, is_long=len(fields.nodes) > LONG_GRAPH)
+    call = await run_work(
+        caller.arena, build, is_long=len(fields.nodes) + len(message.tensors) > LONG_GRAPH
+    )
     _, reply = await _answer(service, exchange, caller, call, message, wanted)
     return reply
 

@@ -91,11 +91,9 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(self.client_timeout / _TICKS, self._watch)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
+        self.abandon()
         self._timer.cancel()
-        if self._handler is not None and self._active and not self._active.response_complete:
-            self._active.disconnected = True
-            self._handler.cancel()
+        super().connection_lost(exc)
 
     def _new_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
@@ -142,6 +140,8 @@ class Connection(HttpToolsProtocol):
         if self._phase == "body":
             self._phase = "nothing"
             super().on_message_complete()
+            if not self.pipeline:
+                self.flow.resume_reading()  # or a disconnect would go unseen
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         cycle.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
@@ -224,10 +224,12 @@ class Connection(HttpToolsProtocol):
             awaited = self._phase == "body" and self._active is self.cycle
             progress = ("body", self.bytes_received) if awaited else None
         else:  # a head, or the rest of a refused body, gets one timeout however it trickles
-            progress = "head", self._active
+            progress = self._phase, self._active
         self._quiet_ticks = self._quiet_ticks + 1 if progress and progress == self._progress else 0
         self._progress = progress
-        if self._quiet_ticks >= _TICKS:
+        is_idle = progress == ("nothing", self._active)
+        patience = self.timeout_keep_alive if is_idle else self.client_timeout
+        if self._quiet_ticks >= _TICKS * patience / self.client_timeout:
             self._cut_off(is_handling=is_handling)
 
     def _cut_off(self, *, is_handling: bool) -> None:
@@ -243,22 +245,32 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, code: str, detail: str) -> None:
         """Answer and hang up, for faults that are found below the application."""
-        active = self._active
-        mid_reply = active and active.response_started and not active.response_complete
-        if mid_reply:
-            self.transport.abort()
-        elif not self.transport.is_closing():
+        self.flow.pause_reading()
+        pending = self._active if self._active and not self._active.response_complete else None
+        if pending and (pending.response_started or not pending.more_body):
+            pending.keep_alive = False  # the fault is in what follows it, so it keeps its own reply
+            return
+        request_id = pending and pending.scope["state"].get("request_id")
+        self.abandon()
+        if not self.transport.is_closing():
             problem = ProblemError(code, detail)
             body = orjson.dumps(problem.document())
-            pending = active and not active.response_complete
-            request_id = active and pending and active.scope["state"].get("request_id")
-            self.transport.write(
-                STATUS_LINE[problem.status]
-                + f"content-type: {MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\n"
-                f"x-request-id: {request_id or new_request_id()}\r\n"
-                "connection: close\r\n\r\n".encode()
-                + body
+            head = (
+                f"content-type: {MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\n"
+                f"x-request-id: {request_id or new_request_id()}\r\nconnection: close\r\n\r\n"
             )
-            if active and pending:
-                active.disconnected = True
+            self.transport.write(STATUS_LINE[problem.status] + head.encode() + body)
             self.transport.close()
+
+    def hang_up(self) -> None:
+        """For a handler that was cancelled: its outcome is unknown, which no reply could say."""
+        if self._active and not self._active.disconnected:
+            self._active.disconnected = True
+            self.transport.abort()
+
+    def abandon(self) -> None:
+        """End the handling of the current request, which will get no reply from its handler."""
+        active = self._active
+        if self._handler and active and not (active.response_complete or active.disconnected):
+            active.disconnected = True
+            self._handler.cancel()

@@ -69,6 +69,7 @@ class Gateway:
         except ProblemError as problem:
             await _send_problem(exchange, send_and_note, problem)
         except asyncio.CancelledError:
+            connection.hang_up()
             stalled = connection.is_stalled
             exchange.status, exchange.code = (408, "slow_client") if stalled else (CLIENT_LEFT, "")
         finally:

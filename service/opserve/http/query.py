@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opserve.http.exchange import Exchange
 from opserve.problems import invalid
-from opserve_client.wire.message import Ref, Tensor, label
+from opserve_client.wire.message import Ref, Tensor, check_tensor_count, label
 from opserve_kernels.errors import quote
 from opserve_kernels.record import Op
 
@@ -14,6 +14,10 @@ _BINDING, _REF = "inputs.", "ref:"
 
 def given_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Many JSON writers spell an absent field as null."""
+    for name in ("outputs", "keep"):  # before each entry is validated
+        named = fields.get(name)
+        if isinstance(named, str | list | dict):
+            check_tensor_count(name, named.count(",") if isinstance(named, str) else len(named))
     return [(name, value) for name, value in fields.items() if value is not None]
 
 

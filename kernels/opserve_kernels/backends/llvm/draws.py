@@ -12,17 +12,25 @@ _VECTOR = f"<{_BLOCKS} x i64>"
 _LOW_HALF, _HALF = "splat (i64 4294967295)", "splat (i64 32)"
 
 
-def render_draws(name: str, seed: str, place: str, position: str) -> tuple[list[str], list[str]]:
-    """The lines before the loop and in it that make `name` the draws from `position`, a multiple
-    of 4. `place` is offset + stream·2³²."""
-    setup = [f"{name}.seed = lshr i64 {seed}, 32", f"{name}.stream = lshr i64 {place}, 32"]
-    setup += splat(f"{name}.w2", "i64", place, _BLOCKS)
-    setup += splat(f"{name}.w3", "i64", f"{name}.stream", _BLOCKS)
+# The block in each lane. In this order, interleaving the words moves none across 128-bit halves.
+_LANE_BLOCKS = [group + lane for group in range(0, _BLOCKS, 4) for lane in (0, 2, 1, 3)]
+
+
+def render_draws(name: str, seed: str, place: str) -> tuple[list[str], list[str]]:
+    """The lines before a kernel's loop and in it that make `name` the draws from %position.
+    `place` is offset + stream·2³². No tile crosses a multiple of 2³² blocks."""
+    setup = [
+        f"{name}.seed = lshr i64 {seed}, 32",
+        f"{name}.stream = lshr i64 {place}, 32",
+        f"{name}.epoch = lshr i64 %first, 34",
+        *splat(f"{name}.w1", "i64", f"{name}.epoch", _BLOCKS),
+        *splat(f"{name}.w2", "i64", place, _BLOCKS),
+        *splat(f"{name}.w3", "i64", f"{name}.stream", _BLOCKS),
+    ]
     loop = [
-        f"{name}.block = lshr i64 {position}, 2",
+        f"{name}.block = lshr i64 %position, 2",
         *splat(f"{name}.blocks", "i64", f"{name}.block", _BLOCKS),
-        f"{name}.w0 = add {_VECTOR} {name}.blocks, {vector_of('i64', list(range(_BLOCKS)))}",
-        f"{name}.w1 = lshr {_VECTOR} {name}.w0, {_HALF}",
+        f"{name}.w0 = add {_VECTOR} {name}.blocks, {vector_of('i64', _LANE_BLOCKS)}",
     ]
     words = [f"{name}.w{word}" for word in range(4)]
     for turn in range(philox.ROUNDS):
@@ -31,9 +39,10 @@ def render_draws(name: str, seed: str, place: str, position: str) -> tuple[list[
             half = f"{name}.r{turn}.{side}"
             setup.append(f"{half}.step = add i64 {key}, {turn * philox.KEY_STEPS[side]}")
             setup += splat(f"{half}.key", "i64", f"{half}.step", _BLOCKS)
+            multiplier = f"splat (i64 {philox.MULTIPLIERS[1 - side]})"
             loop += [
                 f"{half}.factor = and {_VECTOR} {words[2 - 2 * side]}, {_LOW_HALF}",
-                f"{half}.low = mul {_VECTOR} {half}.factor, splat (i64 {philox.MULTIPLIERS[1 - side]})",
+                f"{half}.low = mul {_VECTOR} {half}.factor, {multiplier}",
                 f"{half}.high = lshr {_VECTOR} {half}.low, {_HALF}",
                 f"{half}.keyed = xor {_VECTOR} {words[1 + 2 * side]}, {half}.key",
                 f"{half}.mixed = xor {_VECTOR} {half}.high, {half}.keyed",
@@ -46,13 +55,13 @@ def render_draws(name: str, seed: str, place: str, position: str) -> tuple[list[
             f"{pair}.high = shl {_VECTOR} {words[2 * number + 1]}, {_HALF}",
             f"{pair} = or {_VECTOR} {pair}.low, {pair}.high",
         ]
-    order = vector_of(
-        "i32", [block + pair * _BLOCKS for block in range(_BLOCKS) for pair in (0, 1)]
-    )
+    lanes = map(_LANE_BLOCKS.index, range(_BLOCKS))
+    order = vector_of("i32", [lane + pair * _BLOCKS for lane in lanes for pair in (0, 1)])
     pairs = 2 * _BLOCKS
     return setup, [
         *loop,
-        f"{name}.pairs = shufflevector {_VECTOR} {name}.front, {_VECTOR} {name}.back, <{pairs} x i32> {order}",
+        f"{name}.pairs = shufflevector {_VECTOR} {name}.front, {_VECTOR} {name}.back, "
+        f"<{pairs} x i32> {order}",
         f"{name}.words = bitcast <{pairs} x i64> {name}.pairs to <{LANES} x i32>",
         f"{name} = lshr <{LANES} x i32> {name}.words, splat (i32 {32 - philox.DRAW_BITS})",
     ]

@@ -29,7 +29,8 @@ done:
 }
 
 ; Writes one period of a broadcast operand a run of the innermost axis at a time, then repeats it.
-define internal void @expand(ptr %tile, ptr %source, ptr %layout, i64 %item, i64 %first, i64 %count) nounwind {
+; Returns where the kernel finds the elements: in the source itself, if one run has them all.
+define internal ptr @expand(ptr %tile, ptr %source, ptr %layout, i64 %item, i64 %first, i64 %count, i1 %ragged) nounwind {
 entry:
   %period = load i64, ptr %layout
   %rank.at = getelementptr %Layout, ptr %layout, i64 0, i32 1
@@ -42,7 +43,7 @@ entry:
   %distinct = call i64 @llvm.umin.i64(i64 %count, i64 %period)
   br label %run
 run:
-  %done = phi i64 [0, %entry], [%done.next, %copy]
+  %done = phi i64 [0, %entry], [%done.next, %write]
   %position = add i64 %first, %done
   br label %axis
 axis:
@@ -69,6 +70,13 @@ copy:
   %read.bytes = select i1 %constant, i64 %item, i64 %length.bytes
   %from.bytes = mul i64 %offset.next, %item
   %from = getelementptr i8, ptr %source, i64 %from.bytes
+  %covers = icmp eq i64 %length, %count
+  %needs.tile = or i1 %constant, %ragged
+  %in.place = select i1 %needs.tile, i1 false, i1 %covers
+  br i1 %in.place, label %direct, label %write
+direct:
+  ret ptr %from
+write:
   %to.bytes = mul i64 %done, %item
   %to = getelementptr i8, ptr %tile, i64 %to.bytes
   call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %read.bytes, i1 false)
@@ -80,7 +88,7 @@ finish:
   %have = mul i64 %distinct, %item
   %want = mul i64 %count, %item
   call void @repeat(ptr %tile, i64 %have, i64 %want)
-  ret void
+  ret ptr %tile
 }
 
 ; Gives the address at which the kernel finds one array's part of a tile. With %finishing, it
@@ -107,8 +115,8 @@ copy.in:
   call void @llvm.memcpy.p0.p0.i64(ptr %scratch, ptr %direct, i64 %bytes, i1 false)
   br label %staged
 broadcast:
-  call void @expand(ptr %scratch, ptr %base, ptr %layout, i64 %item, i64 %first, i64 %count)
-  br label %staged
+  %expanded = call ptr @expand(ptr %scratch, ptr %base, ptr %layout, i64 %item, i64 %first, i64 %count, i1 %ragged)
+  ret ptr %expanded
 finish:
   %is.result = icmp eq i64 %role, 1
   br i1 %is.result, label %copy.out, label %staged

@@ -142,7 +142,7 @@ class _Function:
             self.setup += splat(name, element, value, LANES)
         elif kind == "draws":
             seed, place = self.scalar(slot, "i64"), self.scalar(slot + 1, "i64")
-            setup, loop = render_draws(name, seed, place, "%position")
+            setup, loop = render_draws(name, seed, place)
             self.setup += setup
             self.loop += loop
         elif kind == "position":
