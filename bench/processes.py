@@ -13,8 +13,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opserve.worker.environment import WORKER_ENVIRONMENT
+
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_BIN = ROOT / ".venv-peers/bin"
+# opserve's workers start with these, so the peers do too. Without them, whether glibc returns
+# each freed tensor to the system is luck, and changes PyTorch's times fourfold.
+_RECYCLING = {name: value for name, value in WORKER_ENVIRONMENT.items() if "MALLOC" in name}
 
 
 class Served(NamedTuple):
@@ -59,6 +64,7 @@ def peer_server(name: str) -> Iterator[Served]:
         port = probe.getsockname()[1]
     environment = {
         **os.environ,
+        **_RECYCLING,
         "PATH": f"{PEERS_BIN}{os.pathsep}{os.environ['PATH']}",
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),  # Triton's stub needs libpython
     }
@@ -99,7 +105,13 @@ def contender(name: str, threads: int) -> Iterator[Contender]:
     counts = dict.fromkeys(
         ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)
     )
-    environment = {**os.environ, **counts, "PYTHONWARNINGS": "ignore", "GLOG_minloglevel": "2"}
+    environment = {
+        **os.environ,
+        **_RECYCLING,
+        **counts,
+        "PYTHONWARNINGS": "ignore",
+        "GLOG_minloglevel": "2",
+    }
     command = [python, "-m", "bench.contender", name, threads]
     with _group(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Contender(process)

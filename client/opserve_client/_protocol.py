@@ -120,7 +120,7 @@ class Session:
         raise error
 
     def _request(self, ask: Ask, attempts: Attempts) -> Request:
-        # A reply with no tensors is quicker to write and to read as JSON.
+        # A body with no arrays is quicker to write and to read as JSON.
         accept = JSON if ask.fields.get("outputs") == [] else self._media_type
         headers = {"accept": accept, "x-request-id": attempts.request_id}
         # Whole seconds once a retry has used some up, so that like calls have like headers.
@@ -128,20 +128,13 @@ class Session:
         waiting = {"timeout": min(timeout, MAX_SERVER_TIMEOUT)}
         body, query = None, {**ask.query, **waiting}
         if ask.tensors is not None:
-            body, query = self._encode(ask.tensors, {**ask.fields, **waiting}), dict(ask.query)
-            headers.update({"content-type": self._media_type, "content-length": str(body.length)})
+            has_arrays = any(isinstance(tensor, np.ndarray) for tensor in ask.tensors.values())
+            media_type = self._media_type if has_arrays else JSON
+            body = _encode(media_type, ask.tensors, {**ask.fields, **waiting})
+            query = dict(ask.query)
+            headers.update({"content-type": media_type, "content-length": str(body.length)})
         target = f"{ask.path}?{urlencode(query, errors='replace')}" if query else ask.path
         return Request(ask.method, target, headers, body, max(0, timeout) + _GRACE_SECONDS)
-
-    def _encode(self, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Body:
-        try:
-            if self._media_type == JSON:
-                return json_codec.encode(tensors, fields, "inputs")
-            arrays = {name: t.shape for name, t in tensors.items() if isinstance(t, np.ndarray)}
-            arrow_encode.check_fits(arrays, "whole")
-            return arrow_encode.encode(tensors, fields, "inputs")
-        except (WireError, TypeError, UnicodeError) as error:
-            raise errors.invalid(f"the call cannot be sent: {error}") from None
 
     def _error(self, outcome: Response | Exception, request_id: str) -> errors.OpserveError:
         if isinstance(outcome, Response):
@@ -192,6 +185,17 @@ class Session:
         }
         ask = self.compute(f"/ops/{path_segment(op)}", inputs, fields, timeout)
         return read_reply((yield from self.send(ask)))
+
+
+def _encode(media_type: str, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Body:
+    try:
+        if media_type == JSON:
+            return json_codec.encode(tensors, fields, "inputs")
+        arrays = {name: t.shape for name, t in tensors.items() if isinstance(t, np.ndarray)}
+        arrow_encode.check_fits(arrays, "whole")
+        return arrow_encode.encode(tensors, fields, "inputs")
+    except (WireError, TypeError, UnicodeError) as error:
+        raise errors.invalid(f"the call cannot be sent: {error}") from None
 
 
 def _pause(retry: int, outcome: Response | Exception) -> float:
