@@ -51,7 +51,8 @@ class LlvmBackend(CpuBackend):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        _, self._drive = _driver()
+        # Threads that start together may each compile one, and the cache keeps only the first.
+        self._driver_code, self._drive = _driver()
         self.description = f"{host_cpu()} {self.description}"
 
     def launch(
