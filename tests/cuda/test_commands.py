@@ -40,8 +40,8 @@ def one_gpu(monkeypatch):
 
 @pytest.fixture
 def two_ops(monkeypatch):
-    for name in OPS.keys() - {"gelu", "mul"}:
-        monkeypatch.delitem(OPS, name)
+    for user in ("opserve_kernels.selftest", "opserve.cli.doctor"):
+        monkeypatch.setattr(f"{user}.OPS", {name: OPS[name] for name in ("gelu", "mul")})
 
 
 def test_doctor_on_a_machine_with_no_driver(driverless_cupy, opserve):
