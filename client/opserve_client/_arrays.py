@@ -1,6 +1,7 @@
 """Turn whatever a program holds into tensors for the wire, importing no framework."""
 
 import ctypes
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,6 +84,8 @@ def as_tensors(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def as_attr(value: Any) -> Any:
     """A form that JSON carries whole: it has no NaN, and some readers no integer past 2⁶⁴."""
+    if value is None or type(value) in (bool, str):
+        return value
     if hasattr(value, "tolist") and not isinstance(value, type):  # any framework's tensor
         value = value.tolist()
     if isinstance(value, list | tuple | range):
@@ -92,5 +95,5 @@ def as_attr(value: Any) -> Any:
     if isinstance(value, int):
         return value if -(2**63) <= value < 2**64 else str(value)
     if isinstance(value, float):
-        return value if np.isfinite(value) else str(value)
+        return value if math.isfinite(value) else str(value)
     return value

@@ -6,7 +6,9 @@ longer than the rest of a large call together. It still serves TLS, proxies and 
 
 import contextlib
 import http.client
+import itertools
 import os
+import socket
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -14,38 +16,39 @@ import httpx
 
 from opserve_client._protocol import Request
 
-_ERRORS = (OSError, http.client.HTTPException)
+_MAX_HEAD_BYTES = 1 << 16
 
 
-class DirectStream(httpx.SyncByteStream):
-    def __init__(
-        self,
-        connection: http.client.HTTPConnection,
-        idle: deque[http.client.HTTPConnection],
-    ) -> None:
-        self.reply = connection.getresponse()
-        self._connection = connection
-        self._idle = idle
+class DirectReply(http.client.HTTPResponse):
+    """http.client reads the body. Its parser of headers is email's, and slower than a call."""
 
-    def read_into(self, target: memoryview) -> int:
-        """0 at the end of the body."""
-        try:
-            return self.reply.readinto(target)
-        except _ERRORS as error:
-            raise httpx.ReadError(str(error)) from error
+    def begin(self) -> None:
+        status_line, *lines = self._read_head()
+        version, _, rest = status_line.partition(" ")
+        if not (version.startswith("HTTP/1.") and rest[:3].isdecimal()):
+            raise http.client.BadStatusLine(f"expected an HTTP reply, got {status_line[:40]!r}")
+        self.status = int(rest[:3])
+        if self.status < 200:
+            self.begin()
+            return
+        parts = (line.partition(":") for line in lines)
+        self.fields = {name.lower(): value.strip() for name, _, value in parts}
+        self.chunked = self.fields.get("transfer-encoding", "").lower() == "chunked"
+        self.chunk_left = None
+        length = "0" if self.status == 204 else self.fields.get("content-length", "")
+        self.length = int(length) if length.isdecimal() and not self.chunked else None
+        is_closing = "close" in self.fields.get("connection", "").lower()
+        self.will_close = is_closing or version == "HTTP/1.0"
 
-    def __iter__(self) -> Iterator[bytes]:
-        piece = memoryview(bytearray(1 << 16))
-        while count := self.read_into(piece):
-            yield bytes(piece[:count])
-
-    def close(self) -> None:
-        is_reusable = self.reply.length == 0 and not self.reply.will_close
-        self.reply.close()
-        if is_reusable:
-            self._idle.append(self._connection)
-        else:
-            self._connection.close()
+    def _read_head(self) -> list[str]:
+        lines: list[str] = []
+        room = _MAX_HEAD_BYTES
+        while (line := self.fp.readline(room)) not in (b"\r\n", b"\n") or not lines:
+            if not line:
+                raise http.client.RemoteDisconnected("the connection ended before a whole reply")
+            lines.append(line.decode("latin-1"))
+            room -= len(line)
+        return lines
 
 
 class DirectTransport:
@@ -53,40 +56,50 @@ class DirectTransport:
         self._address = url.host, url.port or 80
         self._prefix = url.raw_path.decode().rstrip("/")
         self._headers = {"host": url.netloc.decode(), **headers}
-        self._idle: deque[http.client.HTTPConnection] = deque()
+        self._idle: deque[socket.socket] = deque()
         self._pid = os.getpid()
 
-    def send(self, request: Request, content: bytes | Iterable[bytes] | None) -> httpx.Response:
-        connection = self._connect(request.timeout)
+    @contextlib.contextmanager
+    def send(
+        self, request: Request, content: bytes | Iterable[bytes] | None
+    ) -> Iterator[DirectReply]:
+        headers = {**self._headers, **request.headers}
+        if content is None and request.method == "POST":
+            headers["content-length"] = "0"
+        lines = [f"{request.method} {self._prefix}{request.target} HTTP/1.1"]
+        head = "\r\n".join([*lines, *map(": ".join, headers.items()), "", ""]).encode()
+        connection, is_reusable = self._connect(request.timeout), False
         try:
-            headers = {**self._headers, **request.headers}
             with contextlib.suppress(ConnectionError):  # a refusal may be waiting to be read
-                connection.request(request.method, self._prefix + request.target, content, headers)
-            stream = DirectStream(connection, self._idle)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, _ERRORS):
-                raise httpx.ReadError(str(error)) from error
-            raise
-        return httpx.Response(
-            stream.reply.status,
-            headers=stream.reply.getheaders(),
-            stream=stream,
-            extensions={"direct": stream},
-        )
+                if content is None or isinstance(content, bytes):
+                    connection.sendall(head + (content or b""))
+                else:
+                    for piece in itertools.chain([head], content):
+                        connection.sendall(piece)
+            with DirectReply(connection) as reply:
+                reply.begin()
+                yield reply
+                is_reusable = reply.length == 0 and not reply.will_close
+        except (OSError, http.client.HTTPException) as error:
+            raise httpx.ReadError(str(error)) from error
+        finally:
+            if is_reusable:
+                self._idle.append(connection)
+            else:
+                connection.close()
 
-    def _connect(self, timeout: float) -> http.client.HTTPConnection:
+    def _connect(self, timeout: float) -> socket.socket:
         if self._pid != os.getpid():  # after a fork, they would read each other's replies
             self.close()
             self._pid = os.getpid()
         with contextlib.suppress(IndexError):
             while not _is_open(connection := self._idle.pop()):
                 connection.close()
-            connection.sock.settimeout(timeout)
+            connection.settimeout(timeout)
             return connection
-        connection = http.client.HTTPConnection(*self._address, timeout)
         try:
-            connection.connect()
+            connection = socket.create_connection(self._address, timeout)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except OSError as error:
             raise httpx.ConnectError(str(error)) from error
         return connection
@@ -98,11 +111,11 @@ class DirectTransport:
     __del__ = close
 
 
-def _is_open(connection: http.client.HTTPConnection) -> bool:
+def _is_open(connection: socket.socket) -> bool:
     """An idle connection has something to read only once the server has closed it."""
-    connection.sock.settimeout(0)
+    connection.settimeout(0)
     try:
-        connection.sock.recv(1)
+        connection.recv(1)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

@@ -1,6 +1,7 @@
 """All that the sync and async clients share: what to send, when to send it again, and what the
 reply means. A flow is a generator that yields each request or pause, and does no I/O itself."""
 
+import functools
 import random
 import secrets
 import time
@@ -48,7 +49,7 @@ class Request(NamedTuple):
 
 class Response(NamedTuple):
     status: int
-    headers: httpx.Headers
+    headers: Mapping[str, str]  # by lower-case name
     body: memoryview
 
 
@@ -205,6 +206,7 @@ def _pause(retry: int, outcome: Response | Exception) -> float:
     return backoff + (int(asked) if asked.isdecimal() else 0)
 
 
+@functools.lru_cache(maxsize=64)
 def path_segment(text: str) -> str:
     return quote(text, safe="", errors="replace").replace(".", "%2E")
 
@@ -232,7 +234,7 @@ def read_tensors(response: Response) -> tuple[dict[str, Array], dict[str, Any]]:
         raise _unexpected(response, error) from None
     arrays = {name: t for name, t in message.tensors.items() if isinstance(t, np.ndarray)}
     return {
-        name: np.require(array, requirements="W") for name, array in arrays.items()
+        name: a if a.flags.writeable else a.copy() for name, a in arrays.items()
     }, message.fields
 
 

@@ -1,8 +1,9 @@
 """Carry out a flow's requests with httpx, blocking or not."""
 
 import asyncio
+import contextlib
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from time import sleep
 from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
@@ -10,7 +11,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 import numpy as np
 
-from opserve_client._direct import DirectStream, DirectTransport
+from opserve_client._direct import DirectReply, DirectTransport
 from opserve_client._protocol import Flow, Request, Response
 from opserve_client.wire.message import Body
 
@@ -66,6 +67,8 @@ def _build(
 
 def _aligned_block(nbytes: int) -> memoryview:
     """On AMD, the kernel copies at half speed to where malloc puts a large block."""
+    if nbytes <= _SMALL_BODY:
+        return memoryview(bytearray(nbytes))
     block = np.empty(nbytes + 63, np.uint8)
     return block[-block.ctypes.data % 64 :][:nbytes].data
 
@@ -73,27 +76,26 @@ def _aligned_block(nbytes: int) -> memoryview:
 class _Collector:
     """Gathers a reply into one writable block, which its arrays are then views of."""
 
-    def __init__(self, response: httpx.Response, progress: Progress | None) -> None:
-        self._response = response
+    def __init__(self, status: int, headers: Mapping[str, str], progress: Progress | None) -> None:
+        self._status, self._headers = status, headers
         self._progress = progress
-        length = response.headers.get("content-length")
-        self._block: Any = bytearray() if length is None else _aligned_block(int(length))
+        length = headers.get("content-length", "")
+        self._block: Any = _aligned_block(int(length)) if length.isdecimal() else bytearray()
         self._filled = 0
 
     def add(self, piece: bytes) -> None:
         self._block[self._filled : self._filled + len(piece)] = piece
         self._advance(len(piece))
 
-    def read(self) -> None:
-        direct: DirectStream | None = self._response.extensions.get("direct")
-        if direct is None or isinstance(self._block, bytearray):
-            for piece in self._response.iter_raw():
+    def read(self, reply: DirectReply) -> None:
+        if reply.length is None:
+            self._block = bytearray()
+            while piece := reply.read(_PIECE):
                 self.add(piece)
-        else:
-            while rest := self._block[self._filled :][:_PIECE]:
-                if not (count := direct.read_into(rest)):
-                    raise httpx.ReadError("the reply was cut short")
-                self._advance(count)
+        while reply.length:
+            if not (count := reply.readinto(self._block[self._filled :][:_PIECE])):
+                raise httpx.ReadError("the reply was cut short")
+            self._advance(count)
 
     def _advance(self, count: int) -> None:
         self._filled += count
@@ -102,7 +104,7 @@ class _Collector:
 
     def response(self) -> Response:
         body = memoryview(self._block)[: self._filled]
-        return Response(self._response.status_code, self._response.headers, body)
+        return Response(self._status, self._headers, body)
 
 
 class Transport:
@@ -132,14 +134,15 @@ class Transport:
         content = _content(request, self.progress)
         try:
             if isinstance(self._sender, DirectTransport):
-                response = self._sender.send(request, content)
+                with self._sender.send(request, content) as reply:
+                    collector = _Collector(reply.status, reply.fields, self.progress)
+                    collector.read(reply)
             else:
                 response = self._sender.send(_build(self._sender, request, content), stream=True)
-            try:
-                collector = _Collector(response, self.progress)
-                collector.read()
-            finally:
-                response.close()
+                with contextlib.closing(response):
+                    collector = _Collector(response.status_code, response.headers, self.progress)
+                    for piece in response.iter_raw():
+                        collector.add(piece)
         except httpx.TransportError as error:
             return error
         return collector.response()
@@ -168,7 +171,7 @@ class AsyncTransport:
         try:
             response = await self.http.send(_build(self.http, request, content), stream=True)
             try:
-                collector = _Collector(response, None)
+                collector = _Collector(response.status_code, response.headers, None)
                 async for piece in response.aiter_raw():
                     collector.add(piece)
             finally:

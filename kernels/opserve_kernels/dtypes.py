@@ -1,5 +1,6 @@
 """Element types, and the dtype and shape that describe a tensor."""
 
+import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -40,6 +41,11 @@ class Spec(NamedTuple):
 
 def spec_of(array: HostArray) -> Spec:
     return Spec(DTYPE_NAMES.get(array.dtype) or str(array.dtype), array.shape)
+
+
+def address_of(array: HostArray) -> int:
+    """`array.ctypes.data` in a fifth of the time. NumPy's C ABI puts it first in the object."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def working_dtype(dtype: str) -> str:

@@ -1,21 +1,23 @@
 """Run one op in this process."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.backends.base import Backend
-from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Spec, spec_of
+from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Shape, spec_of
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.check import check
 from opserve_kernels.graph.execute import execute
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ops import find_op
 from opserve_kernels.record import Op
+
+_UNTYPED = {list, tuple, int, float}
 
 
 @functools.lru_cache(maxsize=16)
@@ -55,20 +57,19 @@ def run_on(
 ) -> dict[str, HostArray]:
     try:
         parsed = op.parse_attrs(attrs.items())
-        arrays = _as_arrays(op, inputs)
-        given = {op.output_name(spelling): spelling for spelling in out}
-        asked = [given.get(name, name) for name in op.outputs] if outputs is None else outputs
-        wanted = {spelling: op.output_name(spelling) for spelling in (*asked, *out)}
+        spellings = tuple([name for name, value in inputs.items() if value is not None])
+        asked = None if outputs is None else tuple(outputs)
+        graph, names, given, wanted = _resolve(op, spellings, asked, tuple(out), parsed.structure())
+        arrays = _as_arrays(op, {name: inputs[spelling] for name, spelling in names.items()})
     except OpError as error:
         raise OpError(f"{op.name}: {error}") from None
-    graph = Graph.of_op(op.name, arrays, dict.fromkeys(wanted.values()), parsed.structure())
     program = check(graph, [parsed], {name: spec_of(array) for name, array in arrays.items()})
 
     written: dict[str, HostArray] = {}
     for name, (_, dtype, shape) in program.results.items():
         if name in given:
             buffer = out[given[name]]
-            _check_buffer(op, given[name], buffer, Spec(dtype, shape))
+            _check_buffer(op, given[name], buffer, dtype, shape)
             if _can_write_directly(buffer, (*arrays.values(), *written.values())):
                 written[name] = buffer
                 continue
@@ -80,17 +81,40 @@ def run_on(
     return {spelling: out.get(spelling, written[name]) for spelling, name in wanted.items()}
 
 
+class _Names(NamedTuple):
+    graph: Graph
+    inputs: dict[str, str]  # the op's name, to the caller's
+    buffers: dict[str, str]  # likewise, for the outputs in `out`
+    wanted: dict[str, str]  # the caller's name for an output, to the op's
+
+
+@functools.lru_cache(maxsize=256)
+def _resolve(
+    op: Op,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...] | None,
+    out: tuple[str, ...],
+    structure: Hashable,
+) -> _Names:
+    names = op.input_names(inputs)
+    given = {op.output_name(spelling): spelling for spelling in out}
+    asked = [given.get(name, name) for name in op.outputs] if outputs is None else outputs
+    wanted = {spelling: op.output_name(spelling) for spelling in (*asked, *out)}
+    graph = Graph.of_op(op.name, names, dict.fromkeys(wanted.values()), structure)
+    return _Names(graph, names, given, wanted)
+
+
 def _flat(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
-    return {name: array.reshape(-1) for name, array in arrays.items()}
+    return {name: array.ravel() for name, array in arrays.items()}
 
 
-def _as_arrays(op: Op, inputs: Mapping[str, ArrayLike | None]) -> dict[str, HostArray]:
+def _as_arrays(op: Op, arrays: dict[str, Any]) -> dict[str, HostArray]:
     """Contiguous, aligned and in native byte order. Lists take the dtype that the op needs."""
-    names = op.input_names(name for name, value in inputs.items() if value is not None)
-    arrays: dict[str, Any] = {name: inputs[spelling] for name, spelling in names.items()}
-    untyped = [name for name, value in arrays.items() if type(value) in (list, tuple, int, float)]
+    untyped = []
     for name, value in arrays.items():
-        if name not in untyped:
+        if type(value) in _UNTYPED:
+            untyped.append(name)
+        else:
             array = np.asarray(value, order="C")
             usable = array.dtype.isnative and array.flags.aligned
             arrays[name] = array if usable else array.astype(array.dtype.newbyteorder("="))
@@ -114,20 +138,22 @@ def _from_list(name: str, values: Any, dtype: str) -> HostArray:
     raise OpError(f"{name}: expected an even list of {dtype} numbers, got {quote(values)}")
 
 
-def _check_buffer(op: Op, name: str, buffer: HostArray, spec: Spec) -> None:
+def _check_buffer(op: Op, name: str, buffer: HostArray, dtype: str, shape: Shape) -> None:
     if not isinstance(buffer, np.ndarray):
         got = type(buffer).__name__
-    elif spec_of(buffer) != spec:
+    elif buffer.dtype != NUMPY_DTYPES[dtype] or buffer.shape != shape:
         got = f"{buffer.dtype} {list(buffer.shape)}"
     elif not buffer.flags.writeable:
         got = "a read-only one"
     else:
         return
-    expected = f"a writable {spec.dtype} {list(spec.shape)} array"
+    expected = f"a writable {dtype} {list(shape)} array"
     raise OpError(f"{op.name}: out[{name!r}]: expected {expected}, got {got}")
 
 
 def _can_write_directly(buffer: HostArray, others: Iterable[HostArray]) -> bool:
+    for other in others:
+        if np.may_share_memory(buffer, other):
+            return False
     flags = buffer.flags
-    overlaps = any(np.may_share_memory(buffer, other) for other in others)
-    return flags.c_contiguous and flags.aligned and not overlaps
+    return flags.c_contiguous and flags.aligned

@@ -1,6 +1,5 @@
 """The front end's shared memory, and the in-flight budget that it is lent under."""
 
-import math
 import mmap
 import os
 import tempfile
@@ -8,12 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from opserve.problems import ProblemError, too_large
 from opserve.settings import Settings
+from opserve.worker.link import Place
 from opserve_client.wire.message import Array, Memory
+from opserve_kernels.dtypes import DTYPE_NAMES, address_of
 
 ALIGNMENT = 64
 SMALLEST_BUFFER = 1 << 16
@@ -40,13 +42,24 @@ class Buffer:
         except OSError:
             os.close(self.descriptor)
             raise
-        self.address = self.bytes.ctypes.data
+        self.view = self.bytes.data
+        self.address = address_of(self.bytes)
+
+
+class Block(NamedTuple):
+    """Some bytes of a buffer."""
+
+    buffer: int  # its number
+    offset: int
+    view: memoryview
 
 
 def _size_class(nbytes: int) -> int:
     """Eight classes to each doubling, so that a buffer is under an eighth too large."""
-    step = max(SMALLEST_BUFFER, 1 << max(0, nbytes.bit_length() - 4))
-    return max(1, math.ceil(nbytes / step)) * step
+    if nbytes <= SMALLEST_BUFFER:
+        return SMALLEST_BUFFER
+    step = max(SMALLEST_BUFFER, 1 << nbytes.bit_length() - 4)
+    return nbytes + -nbytes % step
 
 
 class SharedMemory:
@@ -139,37 +152,43 @@ class Arena(Memory):
         self.holders = 1
         self.buffers: list[Buffer] = []
         self._shared = shared
-        self._spare: Array = _NOTHING
+        self._open: Buffer | None = None  # the buffer with the most room left, and how much
+        self._room = -1
 
     def reserve(self, nbytes: int) -> None:
         self._shared.charge(self, nbytes)
 
-    def allocate(self, nbytes: int) -> Array:
+    def take(self, nbytes: int) -> Block:
         """The bytes are another call's leftovers, so all of them must be written before use."""
         self._shared.charge(self, nbytes)
-        room = self._spare
-        if nbytes > room.size:
-            room = self._shared.lend(self, nbytes).bytes
-        rest = room[nbytes + -nbytes % ALIGNMENT :]
-        if room is self._spare or rest.size > self._spare.size:
-            self._spare = rest
-        return room[:nbytes]
+        buffer, room = self._open, self._room
+        if buffer is None or nbytes > room:
+            buffer = self._shared.lend(self, nbytes)
+            room = buffer.size
+        offset, left = buffer.size - room, room - nbytes - -nbytes % ALIGNMENT
+        if buffer is self._open or left > self._room:
+            self._open, self._room = buffer, left
+        return Block(buffer.number, offset, buffer.view[offset : offset + nbytes])
 
-    def locate(self, array: Array) -> tuple[Buffer, int]:
-        address = array.ctypes.data
+    def allocate(self, nbytes: int) -> Array:
+        return np.frombuffer(self.take(nbytes).view, np.uint8)
+
+    def _locate(self, array: Array) -> Place | None:
+        dtype, address = DTYPE_NAMES[array.dtype], address_of(array)
+        if not array.size:
+            return 0, 0, 0, dtype
         for buffer in self.buffers:
             if 0 <= address - buffer.address < buffer.size:
-                return buffer, address - buffer.address
-        raise LookupError("the array is not in this arena")
+                return buffer.number, address - buffer.address, array.size, dtype
+        return None
 
-    def share(self, array: Array) -> Array:
-        """`array` itself if it is in this arena, and otherwise a copy that is."""
-        address = array.ctypes.data
-        if not array.size or any(0 <= address - b.address < b.size for b in self.buffers):
-            return array
-        copy = self.allocate(array.nbytes).view(array.dtype).reshape(array.shape)
-        copy[...] = array
-        return copy
+    def share(self, array: Array) -> Place:
+        """Where a worker finds `array`, or a copy of it if it lies outside this arena."""
+        if place := self._locate(array):
+            return place
+        buffer, offset, view = self.take(array.nbytes)
+        np.ndarray(array.shape, array.dtype, view)[...] = array
+        return buffer, offset, array.size, DTYPE_NAMES[array.dtype]
 
     def hold(self) -> None:
         self.holders += 1
@@ -177,8 +196,5 @@ class Arena(Memory):
     def release(self) -> None:
         self.holders -= 1
         if self.holders == 0:
-            self._spare = _NOTHING
+            self._open = None
             self._shared.take_back(self)
-
-
-_NOTHING = np.empty(0, np.uint8)

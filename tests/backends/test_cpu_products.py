@@ -11,6 +11,8 @@ SIDES = {
     "one cell": (3, 5, 7),
     "a grid of cells": (301, 259, 275),
     "a row by a large matrix": (1, 701, 653),
+    "a row by a matrix of whole vectors": (1, 512, 256),
+    "a large matrix by a column": (653, 701, 1),
     "a few rows by a large matrix": (5, 653, 701),
     "a large matrix by a few columns": (701, 653, 3),
     "rows longer than a panel": (2, 200_003, 3),

@@ -6,6 +6,7 @@ import pytest
 from opserve_kernels import OpError
 from opserve_kernels.backends import open_backend
 from opserve_kernels.backends.llvm.backend import compile_kernel
+from opserve_kernels.cache import Cache
 from opserve_kernels.errors import StoppedError
 from opserve_kernels.graph import check
 from opserve_kernels.graph.execute import execute
@@ -122,15 +123,14 @@ def test_new_numbers_compile_nothing_and_give_the_values_of_a_fresh_plan(monkeyp
         assert compile_kernel.cache_info().misses == compiled
         assert not any(np.array_equal(got[name], first[name]) for name in ("smooth", "p", "m"))
         with monkeypatch.context() as patch:
-            patch.setattr(check, "_programs", check._ProgramCache())
+            patch.setattr(check, "_programs", Cache(check.CACHED_STEPS))
             fresh, attrs = checked(training_step(n), *call)
         assert fresh is not program
         assert_same_bits(got, run_program(backend, fresh, attrs, INPUTS))
 
 
 def test_the_plan_cache_is_bounded_and_keeps_what_is_in_use(monkeypatch):
-    monkeypatch.setattr(check, "_programs", check._ProgramCache())
-    monkeypatch.setattr(check, "CACHED_STEPS", 200)
+    monkeypatch.setattr(check, "_programs", Cache(200))
 
     def program(size):
         return checked([node("gelu", "x", "y")], {"x": np.ones(size)}, ["y"])[0]

@@ -27,34 +27,44 @@ from opserve_client.wire.message import (
 WHOLE_KEY = b"opserve"
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_MAX_KNOWN, _MAX_KNOWN_HEADER = 512, 4096
+_MAX_KNOWN, _MAX_ALIKE, _MAX_KNOWN_HEADER = 128, 8, 1 << 15
 
 
 class _Known(NamedTuple):
-    """A body that was checked before. Another with the same header and length differs only in
-    its tensors' values, so pyarrow need not see it."""
+    """A body that was checked before. Another of the same length, whose header is the same round
+    its JSON fields, has its tensors in the same places, so pyarrow need not see it."""
 
-    metadata: bytes
+    before: bytes
+    after: bytes
     views: list[tuple[str, Shape, np.dtype[Any], int]]
 
 
-_known: dict[tuple[bytes, int], _Known] = {}
+_known: dict[tuple[int, int], list[_Known]] = {}  # by the lengths of the header and the body
 
 
-def known_header(body: memoryview) -> bytes | None:
-    """The header of a body whose meaning that alone decides, and which decodes in microseconds."""
-    header = _header(body)
-    return header if (header, len(body)) in _known else None
+def _recall(header: bytes | None, length: int) -> tuple[_Known, bytes] | None:
+    """What is known of a body, and its JSON fields."""
+    if header:
+        for known in _known.get((len(header), length), ()):
+            if header.startswith(known.before) and header.endswith(known.after):
+                return known, header[len(known.before) : -len(known.after)]
+    return None
+
+
+def is_known(body: memoryview) -> bool:
+    """Whether its header alone decides what it means, so that it decodes in microseconds."""
+    return _recall(header_of(body), len(body)) is not None
 
 
 def decode(
     body: memoryview, key: str, memory: Memory, columns: Collection[str] | None = None
 ) -> Message:
     """Tensors are views of `body` where they can be. `columns` limits which are read."""
-    header = _header(body) if columns is None else None
-    if header and (known := _known.get((header, len(body)))):
+    header = header_of(body) if columns is None else None
+    if recalled := _recall(header, len(body)):
+        known, fields = recalled
         views = {name: np.ndarray(shape, dtype, body, at) for name, shape, dtype, at in known.views}
-        return _whole_message(views, known.metadata, key, memory)
+        return _whole_message(views, fields, key, memory)
     raw = np.frombuffer(body, np.uint8)
     try:
         table = _read_table(body, memory)
@@ -122,12 +132,13 @@ def _whole_message(arrays: dict[str, Array], metadata: bytes, key: str, memory: 
     return Message(tensors, described.fields)
 
 
-def _header(body: memoryview) -> bytes | None:
+def header_of(body: memoryview) -> bytes | None:
     """The first two messages' metadata: in a closed stream of one batch, all but the data."""
-    try:
-        _, end = framing.metadata_span(body, framing.metadata_span(body, 0)[1])
-    except ValueError:
-        return None
+    end = 0
+    for _ in range(2):
+        if body[end : end + 4] != framing.CONTINUATION:
+            return None
+        end += 8 + int.from_bytes(body[end + 4 : end + 8], "little")
     is_closed = body[-len(framing.END_OF_STREAM) :] == framing.END_OF_STREAM
     return bytes(body[:end]) if is_closed and end <= _MAX_KNOWN_HEADER else None
 
@@ -142,7 +153,11 @@ def _remember(header: bytes, raw: Array, table: Any, arrays: dict[str, Array]) -
             return
         views.append((name, array.shape, array.dtype, position))
         position += array.nbytes + -array.nbytes % 8
-    if position + len(framing.END_OF_STREAM) == raw.size:
+    fields = table.schema.metadata[WHOLE_KEY]
+    prefix = len(fields).to_bytes(4, "little")  # FlatBuffers counts a string, and ends it with 0
+    before, *rest = header.split(prefix + fields + b"\0")
+    if len(rest) == 1 and position + len(framing.END_OF_STREAM) == raw.size:
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        _known[header, raw.size] = _Known(table.schema.metadata[WHOLE_KEY], views)
+        alike = _known.get((len(header), raw.size), [])[: _MAX_ALIKE - 1]
+        _known[len(header), raw.size] = [_Known(before + prefix, b"\0" + rest[0], views), *alike]

@@ -71,7 +71,7 @@ def encode(
         fields = {**fields, key: rest}
     plain = all(array.dtype != np.bool_ for array in arrays.values())
     if layout == "whole" and not as_file and plain and 0 < len(arrays) <= MAX_KNOWN_COLUMNS:
-        return whole_stream(whole_head(arrays, fields), arrays.values())
+        return whole_stream(whole_head(arrays, fields), map(bytes_of, arrays.values()))
     metadata = {WHOLE_KEY if layout == "whole" else ROWS_KEY: orjson.dumps(fields)}
     pieces = _write(_batch(arrays, layout).replace_schema_metadata(metadata), as_file=as_file)
     return Body(sum(map(len, pieces)), pieces)
@@ -116,12 +116,12 @@ def whole_head(arrays: Mapping[str, Array], fields: Mapping[str, Any]) -> bytes:
     return described + batch_header
 
 
-def whole_stream(head: bytes, arrays: Iterable[Array]) -> Body:
+def whole_stream(head: bytes, buffers: Iterable[memoryview]) -> Body:
     """A batch's data is its buffers in order, each padded to 8 bytes."""
     pieces: list[bytes | memoryview] = [head]
-    for array in arrays:
-        pieces.append(bytes_of(array))
-        if padding := -array.nbytes % 8:
+    for buffer in buffers:
+        pieces.append(buffer)
+        if padding := -len(buffer) % 8:
             pieces.append(bytes(padding))
     pieces.append(END_OF_STREAM)
     return Body(sum(map(len, pieces)), pieces)

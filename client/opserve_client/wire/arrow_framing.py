@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 FILE_MAGIC = b"ARROW1"
-END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+CONTINUATION = b"\xff\xff\xff\xff"
+END_OF_STREAM = CONTINUATION + bytes(4)
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 # pyarrow's objects for a batch, measured against the bytes that describe it.
 _BATCH_OVERHEAD, _METADATA_OVERHEAD = 1024, 24

@@ -3,7 +3,7 @@ the pieces out, since BLAS's threads would spin against the next kernel and the 
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -54,7 +54,7 @@ class _SingleThreaded:
 _SINGLE_THREADED = _SingleThreaded()
 
 
-def _share_out(threads: int, pieces: Iterable[T], work: Callable[[T], object]) -> None:
+def share_out(pieces: Sequence[T], work: Callable[[T], object]) -> None:
     remaining = iter(list(pieces))  # a list's iterator gives each item to one thread only
 
     def take_pieces() -> None:
@@ -63,30 +63,34 @@ def _share_out(threads: int, pieces: Iterable[T], work: Callable[[T], object]) -
                 work(piece)
 
     with _SINGLE_THREADED:
-        TEAM.run(threads, take_pieces)
+        TEAM.run(len(pieces), take_pieces)
 
 
-def _useful_threads(threads: int, *sides: int) -> int:
+def useful_threads(threads: int, *sides: int) -> int:
     m, n, k = (max(side, _LEAST_SIDE) for side in sides)
     return max(1, min(threads, m * n * k // WORK_PER_THREAD))
 
 
-def _parts(length: int, count: int) -> list[slice]:
+def parts(length: int, count: int) -> list[slice]:
     step = -(-length // (count * _LEAST_SIDE)) * _LEAST_SIDE
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def multiply(left: HostArray, right: HostArray, out: HostArray, threads: int) -> None:
-    """Each thread packs its own rows of `left` and columns of `right`, so the output is cut into
-    the grid whose cells have the least perimeter."""
-    (m, k), n = left.shape, right.shape[1]
-    threads = _useful_threads(threads, m, n, k)
+@functools.lru_cache(maxsize=256)
+def _cells(threads: int, m: int, n: int, k: int) -> list[tuple[slice, slice]]:
+    """Each thread packs its own rows of the left operand and columns of the right, so the output is
+    cut into the grid whose cells have the least perimeter."""
+    threads = useful_threads(threads, m, n, k)
     rows = min(
         (r for r in range(1, threads + 1) if threads % r == 0),
         key=lambda r: m / r + n * r / threads,
     )
-    cells = [(across, down) for across in _parts(m, rows) for down in _parts(n, threads // rows)]
-    _share_out(threads, cells, lambda at: np.matmul(left[at[0]], right[:, at[1]], out=out[at]))
+    return [(across, down) for across in parts(m, rows) for down in parts(n, threads // rows)]
+
+
+def multiply(left: HostArray, right: HostArray, out: HostArray, threads: int) -> None:
+    cells = _cells(threads, *out.shape, len(right))
+    share_out(cells, lambda at: np.matmul(left[at[0]], right[:, at[1]], out=out[at]))
 
 
 def multiply_by_panels(
@@ -102,8 +106,8 @@ def multiply_by_panels(
     and the others are thin. It is widened a panel of rows at a time, which stays in cache."""
     rows, width = narrow.shape
     step = max(1, PANEL_ELEMENTS // width)
-    threads = _useful_threads(threads, rows, width, out.shape[1])
-    shares = _parts(rows, threads)
+    threads = useful_threads(threads, rows, width, out.shape[1])
+    shares = parts(rows, threads)
     sums = np.zeros((0 if by_rows else len(shares), *out.shape), np.float32)
 
     def work(number: int) -> None:
@@ -118,7 +122,7 @@ def multiply_by_panels(
             else:
                 sums[number] += panel.T @ wide[span]
 
-    _share_out(threads, range(len(shares)), work)
+    share_out(range(len(shares)), work)
     if not by_rows:
         with np.errstate(all="ignore"):
             sums.sum(axis=0, out=out)

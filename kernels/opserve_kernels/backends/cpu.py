@@ -8,7 +8,14 @@ import numpy as np
 
 from opserve_kernels.backends import blas
 from opserve_kernels.backends.base import Backend
-from opserve_kernels.dtypes import DTYPE_NAMES, HALVES, ITEM_BYTES, NUMPY_DTYPES, HostArray
+from opserve_kernels.dtypes import (
+    DTYPE_NAMES,
+    HALVES,
+    ITEM_BYTES,
+    NUMPY_DTYPES,
+    HostArray,
+    address_of,
+)
 from opserve_kernels.formula.expr import identity
 from opserve_kernels.formula.kernel import Kernel, Operand, Stage, broadcast_layout
 from opserve_kernels.host import private_memory, usable_memory
@@ -41,8 +48,7 @@ class CpuBackend(Backend):
         if nbytes < _WORTH_ALIGNING:
             return np.empty(size, NUMPY_DTYPES[dtype])
         raw = np.empty(nbytes + CACHE_LINE, np.uint8)
-        start = -raw.ctypes.data % CACHE_LINE
-        return raw[start : start + nbytes].view(NUMPY_DTYPES[dtype])
+        return np.ndarray(size, NUMPY_DTYPES[dtype], raw, -address_of(raw) % CACHE_LINE)
 
     def upload(self, source: HostArray) -> HostArray:
         copy = self.empty(DTYPE_NAMES[source.dtype], source.size)
@@ -66,9 +72,10 @@ class CpuBackend(Backend):
         if step.inner == 1:
             self._outer_product(a, b, out)
             return
+        left, right = a.reshape(step.reads[0].shape), b.reshape(step.reads[1].shape)
         left, right = (
-            array.reshape(tensor.shape).T if transposed else array.reshape(tensor.shape)
-            for array, tensor, transposed in zip((a, b), step.reads, step.transposed, strict=True)
+            left.T if step.transposed[0] else left,
+            right.T if step.transposed[1] else right,
         )
         if step.out.dtype in HALVES:
             wide = self.empty("float32", out.size)
@@ -90,10 +97,14 @@ class CpuBackend(Backend):
             left, right, out = right.T, left.T, out.T
         if out.shape[1] <= THIN and left.size > blas.PANEL_ELEMENTS:
             by_rows = left.flags.c_contiguous
-            narrow, wide = left if by_rows else left.T, self._widen(right)
-            blas.multiply_by_panels(narrow, wide, out, self._convert, self.threads, by_rows=by_rows)
+            self._multiply_thin(left if by_rows else left.T, self._widen(right), out, by_rows)
         else:
             blas.multiply(self._widen(left), self._widen(right), out, self.threads)
+
+    def _multiply_thin(
+        self, narrow: HostArray, wide: HostArray, out: HostArray, by_rows: bool
+    ) -> None:
+        blas.multiply_by_panels(narrow, wide, out, self._convert, self.threads, by_rows=by_rows)
 
     def _widen(self, matrix: HostArray) -> HostArray:
         if not matrix.flags.c_contiguous:

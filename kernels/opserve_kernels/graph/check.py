@@ -1,13 +1,12 @@
 """Check a whole graph against its inputs' shapes, and lower it to the steps that are needed."""
 
 import functools
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 from opserve_kernels.attrs import Attrs
+from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import FLOATS, Spec
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.differentiate import Gradients
@@ -157,32 +156,11 @@ class _Lowering:
         return steps[::-1]
 
 
-class _ProgramCache:
-    """Least recently used out, bounded by size since one graph may have thousands of nodes."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Program, int]] = OrderedDict()
-        self._weight = 0
-        self._lock = Lock()
-
-    def get(self, key: Hashable) -> Program | None:
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
-                return None
-            self._entries.move_to_end(key)
-            return entry[0]
-
-    def put(self, key: Hashable, program: Program, weight: int) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = program, weight
-                self._weight += weight
-            while self._weight > CACHED_STEPS:
-                self._weight -= self._entries.popitem(last=False)[1][1]
+_programs: Cache[Program] = Cache(CACHED_STEPS)
 
 
-_programs = _ProgramCache()
+def cache_weight(graph: Graph, program: Program) -> int:
+    return _ENTRY_STEPS + len(program.steps) + len(graph.nodes) + len(program.inputs)
 
 
 def check(graph: Graph, attrs: Sequence[Attrs], specs: Mapping[str, Spec]) -> Program:
@@ -191,6 +169,5 @@ def check(graph: Graph, attrs: Sequence[Attrs], specs: Mapping[str, Spec]) -> Pr
     program = _programs.get(key)
     if program is None:
         program = _Lowering(graph, attrs, specs).program()
-        weight = _ENTRY_STEPS + len(program.steps) + len(graph.nodes) + len(specs)
-        _programs.put(key, program, weight)
+        _programs.put(key, program, cache_weight(graph, program))
     return program

@@ -11,7 +11,6 @@ from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import OpError, StoppedError
 from opserve_kernels.graph.check import Program
 from opserve_kernels.graph.fuse import Launch, Read, Task
-from opserve_kernels.graph.plan import writes
 from opserve_kernels.steps import CheckIndices, Matmul, Reduce
 
 
@@ -31,28 +30,30 @@ def execute(
     All arrays are flat and contiguous. Inputs are host memory, apart from those in `resident`,
     which an earlier call returned. No input is ever written, so kept values may share memory.
     """
-    plan = program.plan
+    plan, on_host = program.plan, backend.on_host
     values = {tensor.id: inputs[name] for name, tensor in program.inputs.items()}
-    borrowed = {tensor.id for name, tensor in program.inputs.items() if name not in resident}
-    kept = {program.results[name].id for name in keep}
+    borrowed: set[int] = set()
+    kept: Collection[int] = ()
+    if keep or not on_host:
+        borrowed = {tensor.id for name, tensor in program.inputs.items() if name not in resident}
+        kept = {program.results[name].id for name in keep}
     memory: dict[int, Array] = {}  # by home, for homes that no value has moved into yet
     for name, output in outputs.items():
         result = program.results[name].id
-        if result not in kept and (backend.on_host or result in plan.streamed):
+        if result not in kept and (on_host or result in plan.streamed):
             memory.setdefault(result, output)
     try:
-        for task, frees in zip(plan.tasks, plan.frees, strict=True):
+        for task, writes, frees in zip(plan.tasks, plan.writes, plan.frees, strict=True):
             if should_stop():
                 raise StoppedError
-            if not backend.on_host:
+            if not on_host:
                 for value in borrowed.intersection(t.id for t in task.reads) - plan.streamed:
                     values[value] = backend.upload(values[value])
                     borrowed.remove(value)
-            for tensor in writes(task):
-                home = plan.homes[tensor.id]
+            for value, home, dtype, size in writes:
                 if home not in memory:
-                    memory[home] = backend.empty(tensor.dtype, tensor.size)
-                values[tensor.id] = memory.pop(home) if home == tensor.id else memory[home]
+                    memory[home] = backend.empty(dtype, size)
+                values[value] = memory.pop(home) if home == value else memory[home]
             _run(task, attrs, backend, values)
             for value in frees:
                 del values[value]

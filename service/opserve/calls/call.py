@@ -1,5 +1,6 @@
 """A request for computation, as one graph, whether it came as an op, a graph or an upload."""
 
+import marshal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +16,13 @@ from opserve.calls.envelopes import (
 from opserve.problems import invalid, too_large
 from opserve_client.wire.message import Ref, Tensor
 from opserve_kernels.attrs import Attrs
+from opserve_kernels.cache import Cache
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.model import Graph, Node, node_label
 from opserve_kernels.ops import find_op
 from opserve_kernels.record import Op
+
+_nodes: Cache[tuple[Node, Attrs]] = Cache(1 << 18)  # by the bytes of their keys
 
 
 @dataclass
@@ -81,6 +85,16 @@ def _check_names(names: Iterable[str], check: Any) -> None:
 
 
 def _node(index: int, given: object) -> tuple[Node, Attrs]:
+    """From one run of a graph to the next, few of its nodes change."""
+    key = marshal.dumps(given, 2)  # type: ignore[arg-type]  # unlike ==, it tells 1 from true
+    if (parsed := _nodes.get(key)) is None:
+        parsed = _parse_node(index, given)
+        if not parsed[1].has_drawn_seed:
+            _nodes.put(key, parsed, len(key))
+    return parsed
+
+
+def _parse_node(index: int, given: object) -> tuple[Node, Attrs]:
     label = f"node {index}"
     try:
         if not isinstance(given, dict):

@@ -1,5 +1,6 @@
 """Take a call through checking, the pool and its workspace, within its deadline."""
 
+import pickle
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -86,11 +87,12 @@ class Dispatcher:
     async def _submit(
         self, call: Call, prepared: Prepared, caller: Caller, space: OpenWorkspace | None
     ) -> Result:
-        specs, refs, inputs, outputs, cost = prepared
-        attrs = [attrs.as_used() for attrs in call.attrs]
-        job = Run(call.graph, attrs, specs, refs, dict(call.keep), space.access if space else None)
+        structure, refs, inputs, outputs, cost = prepared
+        attrs = [pickle.dumps(attrs.as_used()) for attrs in call.attrs]
+        job = Run(structure, attrs, refs, dict(call.keep), space.access if space else None)
         placement = space.placement if space else Placement(call.options.device)
-        ticket = Ticket(job, placement, caller.arena, caller.owner, inputs, outputs, cost)
+        places = {value: caller.arena.share(array) for value, array in outputs.items()}
+        ticket = Ticket(job, placement, caller.arena, caller.owner, inputs, places, cost)
         outcome = await caller.submit(self._pool, ticket)
         named = {name: outputs[value] for name, value in call.outputs.items()}
         return Result(named, outcome, space, ticket)

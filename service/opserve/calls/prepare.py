@@ -1,13 +1,16 @@
 """Check a call and its limits, and lay out its memory, before any work is queued."""
 
+import pickle
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from opserve.calls.call import Call
 from opserve.memory import Arena
 from opserve.pool.ticket import LEAST_COST
 from opserve.problems import invalid, too_large
 from opserve.settings import Settings
+from opserve.worker.link import Place
 from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, label
 from opserve_kernels.dtypes import Spec, spec_of
@@ -24,11 +27,13 @@ LONG_PROGRAM, SECONDS_PER_FURTHER_STEP = 128, 1e-3
 
 CheckReply = Callable[[Mapping[str, Spec]], None]
 
+_structures: WeakKeyDictionary[Program, bytes] = WeakKeyDictionary()
+
 
 class Prepared(NamedTuple):
-    specs: dict[str, Spec]
+    structure: bytes
     refs: dict[str, str]
-    inputs: dict[str, Array]
+    inputs: dict[str, Place]
     outputs: dict[str, Array]
     cost: float
 
@@ -54,9 +59,11 @@ def prepare(
     _check_limits(program, settings)
     check_reply({name: program.results[value].spec for name, value in call.outputs.items()})
     inputs = {
-        name: lists.to_array(label(name), tensor, specs[name].dtype, arena)
-        if isinstance(tensor, BareList)
-        else arena.share(tensor)
+        name: arena.share(
+            lists.to_array(label(name), tensor, specs[name].dtype, arena)
+            if isinstance(tensor, BareList)
+            else tensor
+        )
         for name, tensor in call.tensors.items()
         if not isinstance(tensor, Ref)
     }
@@ -69,7 +76,9 @@ def prepare(
         + (len(program.steps) + len(specs)) * SECONDS_PER_STEP
         + max(0, len(program.steps) - LONG_PROGRAM) * SECONDS_PER_FURTHER_STEP
     )
-    return Prepared(specs, refs, inputs, outputs, cost)
+    if program not in _structures:
+        _structures[program] = pickle.dumps((call.graph, specs))
+    return Prepared(_structures[program], refs, inputs, outputs, cost)
 
 
 def _references(call: Call, stored: Mapping[str, Spec]) -> dict[str, str]:

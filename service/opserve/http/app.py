@@ -11,7 +11,8 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve.http import compute_routes, info_routes, v2_routes, workspace_routes
-from opserve.http.endpoint import Endpoint, Service
+from opserve.http.endpoint import Service
+from opserve.http.exchange import Exchange
 from opserve.http.gateway import Gateway, is_traced
 from opserve.http.guards import DOCS_ASSETS
 from opserve.http.metrics import Metrics
@@ -46,21 +47,22 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
 
 
 def create_app(service: Service) -> ASGIApp:
-    """Op calls skip FastAPI's layers, a tenth of a small call's time, unless those are tracing."""
+    """Ops and graphs skip FastAPI's layers, unless those are tracing."""
     recorder = Recorder(Metrics(service.pool, service.memory))
     app = _fastapi_app(service, recorder)
-    op_calls = Gateway(
-        Endpoint(service, compute_routes.OP_PATH, compute_routes.call_op),
-        service.settings,
-        recorder,
+    call_op, call_graph = (
+        Gateway(route.app, service.settings, recorder) for route in compute_routes.routes(service)
     )
-    op_paths = {} if is_traced() else {f"/ops/{name}": {"name": name} for name in OPS}
+    shortcuts = {f"/ops/{name}": (call_op, {"name": name}) for name in OPS}
+    shortcuts = {} if is_traced() else {**shortcuts, "/graph": (call_graph, {})}
 
     def choose(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope.get("method") == "POST" and scope["path"] in op_paths:
-            scope["path_params"] = op_paths[scope["path"]]
-            return op_calls(scope, receive, send)
-        return app(scope, receive, send)
+        if scope["type"] != "http":
+            return app(scope, receive, send)
+        chosen: ASGIApp = app
+        if scope["method"] == "POST" and scope["path"] in shortcuts:
+            chosen, scope["path_params"] = shortcuts[scope["path"]]
+        return chosen(scope, receive, Exchange(scope, receive).send)
 
     return choose
 

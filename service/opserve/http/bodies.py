@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from opserve.http.exchange import Exchange
-from opserve.memory import ALIGNMENT, Arena
+from opserve.memory import ALIGNMENT, Arena, Block
 from opserve.offload import run_work
 from opserve.problems import ProblemError, too_large
 from opserve_kernels.errors import quote
@@ -14,7 +14,7 @@ _PIECE = 1 << 20
 _ANY_HEADER = 32 + zlib.MAX_WBITS  # gzip's or zlib's
 
 
-async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> memoryview:
+async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> Block:
     """The byte at `aligned_at` gets an aligned address."""
     coding = exchange.header(b"content-encoding").lower()
     if coding not in ("", "identity", "gzip", "x-gzip", "deflate"):
@@ -28,10 +28,10 @@ async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> me
         length = int(exchange.headers.get(b"content-length", b"").lstrip(b"0") or 0)
         _check_length(length, arena)
         body = _allocate(length, arena, aligned_at)
-        await exchange.connection.read_into(body)
-    exchange.bytes_in = len(body)
+        await exchange.connection.read_into(body.view)
+    exchange.bytes_in = len(body.view)
     if coding not in ("", "identity"):
-        packed = body
+        packed = body.view
         body = await run_work(
             arena, lambda: _join(deque(_inflate(packed, arena)), arena, aligned_at), is_long=True
         )
@@ -44,9 +44,10 @@ def _check_length(length: int, arena: Arena) -> None:
         raise too_large("body", arena.max_body_bytes, "bytes", "max-body-bytes", length)
 
 
-def _allocate(length: int, arena: Arena, aligned_at: int) -> memoryview:
+def _allocate(length: int, arena: Arena, aligned_at: int) -> Block:
     lead = -aligned_at % ALIGNMENT
-    return arena.allocate(lead + length)[lead:].data
+    block = arena.take(lead + length)
+    return Block(block.buffer, block.offset + lead, block.view[lead:]) if lead else block
 
 
 async def _read_chunks(exchange: Exchange, arena: Arena) -> deque[bytes]:
@@ -62,7 +63,7 @@ async def _read_chunks(exchange: Exchange, arena: Arena) -> deque[bytes]:
     return pieces
 
 
-def _join(pieces: deque[bytes], arena: Arena, aligned_at: int) -> memoryview:
+def _join(pieces: deque[bytes], arena: Arena, aligned_at: int) -> Block:
     """Each piece is freed as it is copied, so its reservation passes to the whole."""
     length = sum(map(len, pieces))
     arena.reserve(-length)
@@ -70,7 +71,7 @@ def _join(pieces: deque[bytes], arena: Arena, aligned_at: int) -> memoryview:
     filled = 0
     while pieces:
         piece = pieces.popleft()
-        body[filled : filled + len(piece)] = piece
+        body.view[filled : filled + len(piece)] = piece
         filled += len(piece)
     return body
 

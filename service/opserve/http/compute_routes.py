@@ -41,18 +41,18 @@ async def call_op(service: Service, exchange: Exchange, caller: Caller) -> Reply
     sent, wanted = _formats(exchange)
     body = await read_body(exchange, caller.arena)
     may_repeat = sent == wanted == ARROW_STREAM
-    if may_repeat and (repeat := service.repeats.get(repeats.key_of(exchange, body))):
+    if may_repeat and (repeat := service.repeats.get(repeats.key_of(exchange, body.view))):
         return await repeat.answer(body, exchange, caller, service.pool)
     query = Query.of(exchange)
     required = query.unbound_inputs(op)
-    message = await formats.decode(body, sent, caller.arena, query.columns(required))
+    message = await formats.decode(body.view, sent, caller.arena, query.columns(required))
     attrs = [pair for pair in query.pairs if pair[0] not in OpFields.model_fields]
     others = [pair for pair in query.pairs if pair[0] in OpFields.model_fields]
     fields = OpFields.parse([*given_fields(message.fields), *others])
     call = op_call(op, query.bind(message.tensors, required), fields, attrs)
     result, reply = await _answer(service, exchange, caller, call, message, wanted)
     if may_repeat:
-        service.repeats.remember(repeats.key_of(exchange, body), call, result, body)
+        service.repeats.remember(exchange, call, result, body)
     return reply
 
 
@@ -60,7 +60,7 @@ async def call_graph(service: Service, exchange: Exchange, caller: Caller) -> Re
     sent, wanted = _formats(exchange)
     query = Query.of(exchange)
     body = await read_body(exchange, caller.arena)
-    message = await formats.decode(body, sent, caller.arena, query.columns())
+    message = await formats.decode(body.view, sent, caller.arena, query.columns())
     if message.layout != "whole":
         raise invalid(
             "body: expected the whole layout for a graph, with its nodes under the schema metadata "

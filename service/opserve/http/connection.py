@@ -1,5 +1,6 @@
 """uvicorn's HTTP connection, with what a tensor service needs added: bodies read straight into
-their final memory, a way to know that a reply has left, timeouts, and cancelling on disconnect.
+their final memory, replies in one write, a way to know that a reply has left, timeouts, and
+cancelling on disconnect.
 
 It extends uvicorn's internals, which is why uvicorn is pinned to one minor version.
 """
@@ -9,7 +10,7 @@ import contextlib
 import fcntl
 import struct
 import termios
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import httptools
@@ -25,27 +26,32 @@ from opserve.problems import MEDIA_TYPE, ProblemError
 
 SCOPE_KEY = "opserve.connection"
 MAX_HEAD_BYTES = 1 << 16
+COPIED_BYTES = 1 << 16  # a write of no more than this is copied
 _TICKS = 4  # looks at each connection in one timeout
 
 
-class _DirectReader(asyncio.BufferedProtocol):
-    """Stands in for the connection while the socket is read into a body's memory, uncopied."""
+# What each read goes to first. It is parsed before the next read, so all connections share it.
+_SCRATCH = memoryview(bytearray(1 << 16))
 
-    def __init__(
-        self, connection: "Connection", target: memoryview, done: Callable[[], None]
-    ) -> None:
+
+class _Reader(asyncio.BufferedProtocol):
+    """Stands between a plain socket and its connection, so that a body can be read uncopied."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self.target: memoryview | None = None  # the rest of the body that is being awaited
         self._connection = connection
-        self._rest = target
-        self._done = done
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._rest
+        return self.target or _SCRATCH
 
     def buffer_updated(self, nbytes: int) -> None:
+        if not self.target:
+            self._connection.data_received(_SCRATCH[:nbytes])
+            return
         self._connection.bytes_received += nbytes
-        self._rest = self._rest[nbytes:]
-        if not len(self._rest):
-            self._done()
+        self.target = self.target[nbytes:] or None
+        if not self.target:
+            self._connection.on_body_read()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connection.connection_lost(exc)
@@ -57,24 +63,6 @@ class _DirectReader(asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
 
-class _HeadJoiner:
-    """Sends a reply's head with the start of its body, which saves a packet and a wake-up."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing = transport.close, transport.is_closing
-        self._transport = transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes | memoryview) -> None:
-        if self._head is None and data[:10] != b"HTTP/1.1 1":  # 100 Continue goes at once
-            self._head = bytes(data)
-        elif self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        else:
-            self._transport.write(data)
-
-
 class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
 
@@ -82,6 +70,11 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.bytes_received = self.bytes_sent = 0
         self.is_stalled = False
+        self._reader: _Reader | None = None
+        if self.scheme == "http":  # TLS has to decrypt into a buffer of its own anyway
+            self._reader = _Reader(self)
+            transport.set_protocol(self._reader)
+        self._head = b""  # of a reply, until it can leave in one packet with the body
         self._handler: asyncio.Task[None] | None = None
         self._active: RequestResponseCycle | None = None
         self._phase = "head"  # what is awaited from the client: "head", "body" or "nothing"
@@ -99,8 +92,7 @@ class Connection(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
+    def data_received(self, data: bytes | memoryview) -> None:
         self.bytes_received += len(data)
         self._head_bytes += len(data)
         try:
@@ -111,8 +103,10 @@ class Connection(HttpToolsProtocol):
             self._refuse("malformed_body", "expected an HTTP/1.1 request, got something else")
         if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse("too_large", f"expected at most {MAX_HEAD_BYTES} bytes of headers")
+        if self._phase == "body" and len(data) == len(_SCRATCH) and not self.cycle.response_started:
+            self.flow.pause_reading()  # until the handler has somewhere to put the rest
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
         """The parser drops the body of a request that offers an upgrade, as Java's client and
         `curl --http2` do. So the request is read again without the offer."""
         lines = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
@@ -145,56 +139,76 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         cycle.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
-        if cycle.scope["method"] == "POST":
-            cycle.transport = _HeadJoiner(self.transport)  # type: ignore[assignment]
         self._active = cycle
         self._handler = self.loop.create_task(cycle.run_asgi(app))
         self._handler.add_done_callback(self.tasks.discard)
         self.tasks.add(self._handler)
 
-    @property
-    def awaits_continue(self) -> bool:
-        """Whether the client holds back a body that it has announced."""
-        return bool(self._active and self._active.waiting_for_100_continue)
-
     async def read_into(self, target: memoryview) -> None:
         """Read the whole body of the current request, whose Content-Length is `len(target)`."""
-        cycle, filled = self._active, 0
-        if cycle is None:
-            raise RuntimeError("no request is being handled")
+        cycle, filled = self._current(), 0
         while True:
             target[filled : filled + len(cycle.body)] = cycle.body
             filled += len(cycle.body)
             cycle.body = bytearray()
             if not cycle.more_body:
                 return
-            if self.scheme == "http" and not self.awaits_continue:
-                await self._read_directly(target[filled:])
-            else:  # TLS has to decrypt into a buffer of its own anyway
+            if self._reader and not cycle.waiting_for_100_continue:
+                self._reader.target = target[filled:]
+            try:
                 cycle.body = bytearray((await cycle.receive()).get("body", b""))  # type: ignore[call-overload]
+            except asyncio.CancelledError:
+                self.transport.abort()
+                raise
+            finally:
+                if self._reader:  # nothing more may land in memory that may be given back
+                    self._reader.target = None
 
-    async def _read_directly(self, target: memoryview) -> None:
-        arrived = self.loop.create_future()
+    def on_body_read(self) -> None:
+        """The parser has not seen the end of this body, so the next request needs a new one."""
+        self._new_parser()
+        self.on_message_complete()
 
-        def done() -> None:
-            self._switch_to(self)
-            self._new_parser()
-            self.on_message_complete()
-            if not arrived.done():
-                arrived.set_result(None)
+    def _current(self) -> RequestResponseCycle:
+        if self._active is None:
+            raise RuntimeError("no request is being handled")
+        return self._active
 
-        self._switch_to(_DirectReader(self, target, done))
-        try:
-            await arrived
-        except asyncio.CancelledError:
-            self.transport.abort()  # so that nothing more lands in memory that is being given back
-            raise
+    def begin_reply(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        """The headers must include the body's length, if it has a body."""
+        cycle = self._current()
+        # Had it held back its body, the client's next request would be taken for that.
+        if cycle.waiting_for_100_continue or not cycle.keep_alive:
+            cycle.keep_alive = False
+            headers.append((b"connection", b"close"))
+        cycle.response_started, cycle.waiting_for_100_continue = True, False
+        lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+        self._head = b"%s%s\r\n\r\n" % (STATUS_LINE[status], lines)
 
-    def _switch_to(self, protocol: asyncio.BaseProtocol) -> None:
-        """uvloop chooses how it reads only when reading starts."""
-        self.flow.pause_reading()
-        self.transport.set_protocol(protocol)
-        self.flow.resume_reading()
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        """More of the reply's body. A long one is sent from where it lies, so `drain` after it."""
+        cycle, head, self._head = self._current(), self._head, b""
+        pieces = () if cycle.scope["method"] == "HEAD" else pieces
+        length = sum(map(len, pieces))
+        self.bytes_sent += length
+        if cycle.disconnected or self.transport.is_closing():
+            return
+        if length > COPIED_BYTES:
+            self.transport.writelines([head, *pieces])
+        elif length or head:
+            self.transport.write(b"".join([head, *pieces]))
+
+    def end_reply(self) -> None:
+        """As uvicorn would, less a timer for each request: `_watch` closes idle connections."""
+        cycle = self._current()
+        cycle.response_complete = True
+        cycle.message_event.set()
+        if not cycle.keep_alive:
+            self.transport.close()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
 
     async def drain(self) -> None:
         """Return once the transport no longer refers to anything that was written."""

@@ -1,21 +1,19 @@
 """One request and its reply: what is known of it so far, and how bytes come in and go out."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 import orjson
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from opserve.http.connection import SCOPE_KEY, Connection
+from opserve.http.connection import COPIED_BYTES, SCOPE_KEY, Connection
 from opserve.http.request_ids import request_id_from
 from opserve.pool.ticket import Outcome
 from opserve.problems import invalid
 from opserve_client.wire.message import JSON, Body
 
-# Smaller replies are copied and sent at once with their headers. Larger ones go as views.
-COPIED_REPLY = 1 << 16
 MAX_QUERY_FIELDS = 1024
 
 
@@ -76,28 +74,46 @@ class Exchange:
         self.stages.update(queue=max(0, outcome.seconds - compute), compute=compute)
         self._stage_began = time.perf_counter()
 
+    async def send(self, message: Message) -> None:
+        """The end of the middleware's chain, in place of uvicorn's own `send`."""
+        connection = self.connection
+        if message["type"] == "http.response.start":
+            if connection.flow.write_paused:  # the client is not reading its earlier replies
+                await connection.drain()
+            self.status = message["status"]
+            request_id = b"x-request-id", self.request_id.encode()
+            connection.begin_reply(self.status, [*message["headers"], request_id])
+        elif message.get("more_body"):
+            await self._stream([[message["body"]]])
+        else:
+            self._write([message.get("body", b"")])
+            connection.end_reply()
+
     async def send_reply(self, send: Send, reply: Reply) -> None:
         """When this returns or is cancelled, the socket is done with the reply's memory."""
-        headers = [(name.encode(), value.encode()) for name, value in reply.headers.items()]
-        if reply.media_type:
-            headers.append((b"content-type", reply.media_type.encode()))
-        if reply.status != 204:
-            headers.append((b"content-length", b"%d" % reply.body.length))
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        (length, pieces), media_type, status, more_headers = reply
+        headers = [(name.encode(), value.encode()) for name, value in more_headers.items()]
+        if media_type:
+            headers.append((b"content-type", media_type.encode()))
+        if status != 204:
+            headers.append((b"content-length", b"%d" % length))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
         last = b""
-        if reply.body.length <= COPIED_REPLY:
-            last = b"".join(reply.body.pieces)
-        else:
-            await self._stream(send, reply.body.pieces)
+        if length <= COPIED_BYTES:
+            last = b"".join(pieces)
+        else:  # pieces that are made as they are read must not all exist at once
+            await self._stream([pieces] if isinstance(pieces, list) else ([p] for p in pieces))
         await send({"type": "http.response.body", "body": last})
 
-    async def _stream(self, send: Send, pieces: Iterable[bytes | memoryview]) -> None:
+    def _write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        self.bytes_out += sum(map(len, pieces))
+        self.connection.write(pieces)
+
+    async def _stream(self, writes: Iterable[Sequence[bytes | memoryview]]) -> None:
         try:
-            for piece in pieces:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-                if len(piece) > COPIED_REPLY:
-                    await self.connection.drain()
-            await self.connection.drain()
+            for pieces in writes:
+                self._write(pieces)
+                await self.connection.drain()
         except BaseException:
             self.connection.transport.abort()
             raise

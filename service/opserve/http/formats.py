@@ -92,7 +92,7 @@ async def decode(
         return await run_work(
             arena, lambda: json_codec.decode(body, "inputs", arena), is_long=is_long
         )
-    if len(body) <= LONG_BODY or (columns is None and arrow_decode.known_header(body)):
+    if len(body) <= LONG_BODY or (columns is None and arrow_decode.is_known(body)):
         try:
             return arrow_decode.decode(body, "inputs", _BriefMemory(arena), columns)
         except _TooLongError:

@@ -1,6 +1,7 @@
-"""The middleware round every route: request ids, guards, errors, metrics and the log."""
+"""The middleware round every route: guards, errors, metrics and the log."""
 
 import asyncio
+import functools
 import logging
 import os
 
@@ -45,29 +46,15 @@ class Gateway:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = Exchange(scope, receive)
+        exchange = Exchange.of(scope)
         connection = exchange.connection
-
-        async def send_and_note(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                exchange.status = message["status"]
-                if self._is_traced:
-                    _describe_span(exchange)
-                added = [(b"x-request-id", exchange.request_id.encode())]
-                if connection.awaits_continue:  # its next request would be taken for the body
-                    added.append((b"connection", b"close"))
-                message["headers"] = [*message["headers"], *added]
-            else:
-                length = len(message.get("body", b""))
-                exchange.bytes_out += length
-                connection.bytes_sent += length
-            await send(message)
-
+        if self._is_traced:
+            send = functools.partial(_send_traced, exchange, send)
         try:
             self._guards.check_origin(exchange)
-            await self._past_origin(scope, receive, send_and_note)
+            await self._past_origin(scope, receive, send)
         except ProblemError as problem:
-            await _send_problem(exchange, send_and_note, problem)
+            await _send_problem(exchange, send, problem)
         except asyncio.CancelledError:
             connection.hang_up()
             stalled = connection.is_stalled
@@ -88,10 +75,12 @@ class Gateway:
         await _send_problem(exchange, send, problem)
 
 
-def _describe_span(exchange: Exchange) -> None:
-    stages = {f"opserve.{stage}_seconds": took for stage, took in exchange.stages.items()}
-    named = {"opserve.op": exchange.op, "opserve.request_id": exchange.request_id}
-    trace.get_current_span().set_attributes({**named, **stages})
+async def _send_traced(exchange: Exchange, send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        stages = {f"opserve.{stage}_seconds": took for stage, took in exchange.stages.items()}
+        named = {"opserve.op": exchange.op, "opserve.request_id": exchange.request_id}
+        trace.get_current_span().set_attributes({**named, **stages})
+    await send(message)
 
 
 def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:

@@ -16,19 +16,20 @@ from opserve.calls.caller import Caller, deadline
 from opserve.calls.dispatch import Result
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.formats import server_timing
+from opserve.memory import Block
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Placement, Ticket
 from opserve.worker.jobs import Rerun
+from opserve.worker.link import Place
 from opserve_client.wire import arrow_decode, arrow_encode
 from opserve_client.wire.message import ARROW_STREAM
-from opserve_kernels.dtypes import Spec, spec_of
+from opserve_kernels.dtypes import NUMPY_DTYPES, Spec, spec_of
 
 MAX_REMEMBERED = 512
 
 
 def key_of(exchange: Exchange, body: memoryview) -> Hashable:
-    header = arrow_decode.known_header(body)
-    return header and (exchange.op, exchange.scope["query_string"], header, len(body))
+    return exchange.op, exchange.scope["query_string"], arrow_decode.header_of(body), len(body)
 
 
 @dataclass
@@ -37,42 +38,49 @@ class Repeat:
     placement: Placement
     timeout: float
     cost: float
-    inputs: dict[str, tuple[int, np.dtype[Any], int]]  # the size, dtype and place in the body
-    outputs: dict[str, Spec]
+    inputs: dict[str, Place]  # with offsets from the start of the body
+    outputs: dict[str, tuple[int, int, str]]  # the bytes, elements and dtype
     attrs: dict[str, Any]
-    reply_names: list[str]
+    reply_specs: dict[str, Spec]
     reply_heads: dict[tuple[str, str], bytes]  # by device and back end
 
     @classmethod
-    def of(cls, call: Call, result: Result, body: memoryview) -> "Repeat | None":
+    def of(cls, call: Call, result: Result, body: Block) -> "Repeat | None":
         """None if anything but the key decides what the call does."""
-        ticket, start = result.ticket, np.frombuffer(body, np.uint8).ctypes.data
-        inputs = {n: (a.size, a.dtype, a.ctypes.data - start) for n, a in ticket.inputs.items()}
-        in_body = all(0 <= at < len(body) for *_, at in inputs.values())
+        ticket = result.ticket
+        inputs = {
+            name: (buffer, at - body.offset, size, dtype)
+            for name, (buffer, at, size, dtype) in ticket.inputs.items()
+        }
+        in_body = all(
+            buffer == body.buffer and 0 <= at < len(body.view) and size
+            for buffer, at, size, _ in inputs.values()
+        )
         has_plain_outputs = len(call.outputs) == len(ticket.outputs) > 0
         if not (in_body and has_plain_outputs) or result.workspace or call.attrs[0].has_drawn_seed:
             return None
+        specs = {name: spec_of(array) for name, array in result.outputs.items()}
         return cls(
-            Rerun(pickle.dumps(ticket.job)),
+            pickle.dumps(ticket.job),
             ticket.placement,
             call.options.timeout,
             ticket.cost,
             inputs,
-            {name: spec_of(array) for name, array in ticket.outputs.items()},
+            {call.outputs[name]: (s.nbytes, s.size, s.dtype) for name, s in specs.items()},
             call.attrs[0].as_used(),
-            list(call.outputs),
+            specs,
             {},
         )
 
-    async def answer(
-        self, body: memoryview, exchange: Exchange, caller: Caller, pool: Pool
-    ) -> Reply:
+    async def answer(self, body: Block, exchange: Exchange, caller: Caller, pool: Pool) -> Reply:
         pool.check_device(self.placement.device)
-        arena = caller.arena
-        inputs = {
-            name: np.ndarray(n, dtype, body, at) for name, (n, dtype, at) in self.inputs.items()
-        }
-        outputs = {name: arena.empty(*spec) for name, spec in self.outputs.items()}
+        arena, inputs, outputs, data = caller.arena, {}, {}, []
+        for name, (_, at, size, dtype) in self.inputs.items():
+            inputs[name] = body.buffer, body.offset + at, size, dtype
+        for name, (nbytes, size, dtype) in self.outputs.items():
+            buffer, at, view = arena.take(nbytes)
+            outputs[name] = buffer, at, size, dtype
+            data.append(view)
         ticket = Ticket(self.job, self.placement, arena, caller.owner, inputs, outputs, self.cost)
         exchange.end_stage("decode")
         async with deadline(self.timeout):
@@ -80,16 +88,19 @@ class Repeat:
         exchange.record_work(outcome)
         place = outcome.device, outcome.backend
         if place not in self.reply_heads:
-            named = dict(zip(self.reply_names, outputs.values(), strict=True))
+            arrays = {
+                name: np.ndarray(shape, NUMPY_DTYPES[dtype], view)
+                for (name, (dtype, shape)), view in zip(self.reply_specs.items(), data, strict=True)
+            }
             fields = {"attrs": self.attrs, "device": outcome.device, "backend": outcome.backend}
-            self.reply_heads[place] = arrow_encode.whole_head(named, fields)
-        reply = arrow_encode.whole_stream(self.reply_heads[place], outputs.values())
+            self.reply_heads[place] = arrow_encode.whole_head(arrays, fields)
+        reply = arrow_encode.whole_stream(self.reply_heads[place], data)
         return Reply(reply, ARROW_STREAM, 200, server_timing(exchange))
 
 
 class Repeats(dict[Hashable, Repeat]):
-    def remember(self, key: Hashable, call: Call, result: Result, body: memoryview) -> None:
-        if key and (repeat := Repeat.of(call, result, body)):
+    def remember(self, exchange: Exchange, call: Call, result: Result, body: Block) -> None:
+        if arrow_decode.is_known(body.view) and (repeat := Repeat.of(call, result, body)):
             if len(self) >= MAX_REMEMBERED:
                 self.clear()
-            self[key] = repeat
+            self[key_of(exchange, body.view)] = repeat

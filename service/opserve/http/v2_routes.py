@@ -36,7 +36,7 @@ async def _read_request(exchange: Exchange, arena: Arena) -> v2_codec.Inference:
     declared = exchange.header(HEADER_LENGTH.encode()) or "0"
     if not (declared.isascii() and declared.isdigit() and len(declared) < 19):
         raise invalid(f"{HEADER_LENGTH}: expected a number of bytes, got {quote(declared)}")
-    body = await read_body(exchange, arena, aligned_at=int(declared))
+    body = (await read_body(exchange, arena, aligned_at=int(declared))).view
     header_length = int(declared) or len(body)
     if header_length > len(body):
         raise invalid(f"{HEADER_LENGTH}: expected at most {len(body)}, got {header_length}")

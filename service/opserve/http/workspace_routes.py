@@ -30,7 +30,7 @@ def _options(exchange: Exchange, fields: Versioned) -> Computing:
 
 async def create_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     sent = formats.request_format(exchange.header(b"content-type"))
-    body = await read_body(exchange, caller.arena)
+    body = (await read_body(exchange, caller.arena)).view
     given = []
     if len(body):
         message = await formats.decode(body, sent, caller.arena)
@@ -61,7 +61,7 @@ async def delete_workspace(service: Service, exchange: Exchange, caller: Caller)
 
 async def store_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     sent, query = formats.request_format(exchange.header(b"content-type")), Query.of(exchange)
-    body = await read_body(exchange, caller.arena)
+    body = (await read_body(exchange, caller.arena)).view
     message = await formats.decode(body, sent, caller.arena, query.columns())
     fields = Versioned.parse([*given_fields(message.fields), *query.pairs])
     call = store_call(query.bind(message.tensors), _options(exchange, fields))

@@ -44,7 +44,7 @@ class WorkerHandle(ABC):
 
     def stop(self, ticket: Ticket) -> None:
         """Ask for a transmitted job to end at its next step."""
-        ticket.stop_flag[0] = 1
+        ticket.stop_flag.view[0] = 1
 
     @property
     def load(self) -> float:
@@ -64,8 +64,11 @@ class WorkerHandle(ABC):
         return device in ("auto", self.device, self.device.partition(":")[0])
 
     def accept(self, ticket: Ticket) -> None:
-        self.queue.push(ticket)
-        self._send_ahead()
+        if self.sent:
+            self.queue.push(ticket)
+            self._send_ahead()
+        else:  # so the queue is empty too
+            self._send(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
         if ticket in self.sent:
@@ -101,9 +104,11 @@ class WorkerHandle(ABC):
     def _send_ahead(self) -> None:
         while self.queue and self._has_room():
             ticket = self.queue.pop()
-            if ticket.outcome.done():
-                continue
-            ticket.arena.hold()
-            self.sent.append(ticket)
-            self._sent_cost += ticket.cost
-            self.transmit(ticket)
+            if not ticket.outcome.done():
+                self._send(ticket)
+
+    def _send(self, ticket: Ticket) -> None:
+        ticket.arena.hold()
+        self.sent.append(ticket)
+        self._sent_cost += ticket.cost
+        self.transmit(ticket)

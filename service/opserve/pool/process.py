@@ -14,7 +14,7 @@ from opserve.memory import Buffer
 from opserve.pool.ticket import Ticket
 from opserve.worker import link
 from opserve.worker.environment import WORKER_ENVIRONMENT
-from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
+from opserve.worker.jobs import Answer
 
 
 class Process(asyncio.Protocol):
@@ -71,7 +71,7 @@ class Process(asyncio.Protocol):
                 return
             message = pickle.loads(received[link.LENGTH.size : end])
             del received[:end]
-            self._on_message(message)
+            self._on_message(Answer._make(message) if type(message) is tuple else message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
@@ -81,20 +81,16 @@ class Process(asyncio.Protocol):
             self._transport.write(link.frame(message))
 
     def send(self, ticket: Ticket) -> None:
-        new: list[Buffer] = []
+        new = [b for b in ticket.arena.buffers if b.number not in self._known_buffers]
+        sizes = self._introduce(new, ticket) if new else []
+        self.write((ticket.job, ticket.inputs, ticket.outputs, ticket.stop_flag[:2], sizes))
 
-        def place(array: HostArray) -> link.Place:
-            if not array.size:
-                return 0, 0, 0, DTYPE_NAMES[array.dtype]
-            buffer, offset = ticket.arena.locate(array)
-            if buffer.number not in self._known_buffers:
-                self._known_buffers.add(buffer.number)
-                new.append(buffer)
-            return buffer.number, offset, array.size, DTYPE_NAMES[array.dtype]
-
-        inputs = {name: place(array) for name, array in ticket.inputs.items()}
-        outputs = {name: place(array) for name, array in ticket.outputs.items()}
-        stop_flag = place(ticket.stop_flag)
+    def _introduce(self, buffers: list[Buffer], ticket: Ticket) -> list[list[tuple[int, int]]]:
+        """Pass on the descriptors of those buffers that the job uses."""
+        places = [*ticket.inputs.values(), *ticket.outputs.values()]
+        used = {ticket.stop_flag.buffer, *(number for number, _, size, _ in places if size)}
+        new = [buffer for buffer in buffers if buffer.number in used]
+        self._known_buffers.update(used)
         batches = [
             new[at : at + link.MAX_DESCRIPTORS] for at in range(0, len(new), link.MAX_DESCRIPTORS)
         ]
@@ -103,8 +99,7 @@ class Process(asyncio.Protocol):
                 socket.send_fds(self._descriptors, [b"+"], [buffer.descriptor for buffer in batch])
         except OSError:
             self.kill()
-        sizes = [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
-        self.write(link.Order(ticket.job, inputs, outputs, stop_flag, sizes))
+        return [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
 
     def forget(self, buffer: int) -> None:
         with contextlib.suppress(KeyError):

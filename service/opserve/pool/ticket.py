@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opserve.memory import Arena
 from opserve.worker.jobs import Answer, Job
-from opserve_kernels.dtypes import HostArray
+from opserve.worker.link import Place
 
 LEAST_COST = 5e-5
 
@@ -33,16 +33,16 @@ class Ticket:
     placement: Placement
     arena: Arena
     owner: str
-    inputs: Mapping[str, HostArray] = field(default_factory=dict)
-    outputs: Mapping[str, HostArray] = field(default_factory=dict)
+    inputs: Mapping[str, Place] = field(default_factory=dict)
+    outputs: Mapping[str, Place] = field(default_factory=dict)
     cost: float = LEAST_COST  # an estimate, in seconds
     workers_lost: int = 0
     suspect_node: str | None = None  # where it lost one
 
     def __post_init__(self) -> None:
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self.stop_flag = self.arena.allocate(1)
-        self.stop_flag[0] = 0
+        self.stop_flag = self.arena.take(1)
+        self.stop_flag.view[0] = 0
         self._created = time.perf_counter()
 
     def finish(self, answer: Answer, device: str = "", backend: str = "") -> None:

@@ -1,5 +1,6 @@
 """A local worker process: it answers the front end's orders in turn."""
 
+import functools
 import gc
 import os
 import threading
@@ -34,7 +35,7 @@ class WorkerProcess:
         parent.send(runner.hello)
         for message in parent.messages():
             if isinstance(message, link.Order):
-                parent.send(self._carry_out(runner, message))
+                parent.send(tuple(self._carry_out(runner, message)))
             elif isinstance(message, link.Forget) and message.buffer in parent.buffers:
                 runner.backend.unpin(parent.buffers.pop(message.buffer))
 
@@ -43,7 +44,9 @@ class WorkerProcess:
         for buffer in parent.map_new_buffers(order):
             runner.backend.pin(buffer)
         inputs, outputs = parent.views(order.inputs), parent.views(order.outputs)
-        return runner.answer(order.job, inputs, outputs, parent.view(*order.stop_flag).item)
+        flags, at = order.stop_flag
+        should_stop = functools.partial(parent.buffers[flags].item, at)
+        return runner.answer(order.job, inputs, outputs, should_stop)
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from opserve_kernels.dtypes import Spec
-from opserve_kernels.graph.model import Graph
 
 
 class WorkerConfig(NamedTuple):
@@ -21,18 +20,13 @@ class Access(NamedTuple):
 
 
 class Run(NamedTuple):
-    graph: Graph
-    attrs: list[dict[str, Any]]
-    specs: dict[str, Spec]  # of every input
+    """The pickled parts mostly repeat from call to call, and are recognised by their bytes."""
+
+    structure: bytes  # the Graph, and the Spec of every input by name
+    attrs: list[bytes]  # each node's, by name
     refs: dict[str, str]  # an input, to the workspace tensor that it is
     keep: dict[str, str]  # a workspace tensor, to the result that it becomes
     access: Access | None
-
-
-class Rerun(NamedTuple):
-    """A Run with no workspace that is sent many times, and so is worth recognising by its bytes."""
-
-    pickled: bytes
 
 
 class Create(NamedTuple):
@@ -55,6 +49,7 @@ class FindMissing(NamedTuple):
     workspaces: list[str]
 
 
+Rerun = bytes  # a whole Run of one op, pickled once to be sent many times
 Job = Run | Rerun | Create | Describe | Delete | FindMissing
 
 

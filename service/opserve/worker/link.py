@@ -1,7 +1,8 @@
 """The messages on the socket between a front end and a worker process that it started.
 
 They are pickled, which is safe since both ends are this program: callers' values are in them only
-as validated strings and numbers.
+as validated strings and numbers. An Order and an Answer go as plain tuples, since pickle spends
+more on naming a class than on all of a small call's message.
 """
 
 import pickle
@@ -21,7 +22,7 @@ class Order(NamedTuple):
     job: Job
     inputs: dict[str, Place]
     outputs: dict[str, Place]
-    stop_flag: Place  # a byte that the front end sets when the caller gives up
+    stop_flag: tuple[int, int]  # the buffer and offset of a byte that is set if the caller gives up
     # Each (number, size), in the batches in which their descriptors come on a second socket.
     new_buffers: list[list[tuple[int, int]]]
 

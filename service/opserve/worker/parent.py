@@ -36,7 +36,8 @@ class Parent:
         stream = self._orders.makefile("rb")
         try:
             while header := stream.read(link.LENGTH.size):
-                yield pickle.loads(stream.read(*link.LENGTH.unpack(header)))
+                message = pickle.loads(stream.read(*link.LENGTH.unpack(header)))
+                yield link.Order._make(message) if type(message) is tuple else message
         except ConnectionError:
             return
 
@@ -51,8 +52,8 @@ class Parent:
                 mapped.append(self.buffers[number])
         return mapped
 
-    def view(self, buffer: int, offset: int, size: int, dtype: str) -> HostArray:
-        return np.ndarray(size, NUMPY_DTYPES[dtype], self.buffers[buffer] if size else None, offset)
-
     def views(self, places: Mapping[str, link.Place]) -> dict[str, HostArray]:
-        return {name: self.view(*place) for name, place in places.items()}
+        return {
+            name: np.ndarray(size, NUMPY_DTYPES[dtype], self.buffers[buffer] if size else None, at)
+            for name, (buffer, at, size, dtype) in places.items()
+        }

@@ -13,18 +13,32 @@ from opserve.worker import jobs
 from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.attrs import Attrs
 from opserve_kernels.backends import open_backend, open_cpu_backend
+from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.errors import DeviceLostError, OpError, StoppedError, quote
-from opserve_kernels.graph.check import Program, check
+from opserve_kernels.graph.check import CACHED_STEPS, Program, cache_weight, check
 from opserve_kernels.graph.execute import execute
+from opserve_kernels.graph.model import Graph
 from opserve_kernels.ops import OPS
 from opserve_kernels.selftest import check_backend
 
+_programs: Cache[tuple[Graph, Program]] = Cache(CACHED_STEPS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _attrs(op: str, pickled: bytes) -> Attrs:
+    return OPS[op].attrs.model_validate(pickle.loads(pickled))
+
 
 def _checked(job: jobs.Run) -> tuple[jobs.Run, list[Attrs], Program]:
-    nodes = zip(job.graph.nodes, job.attrs, strict=True)
-    attrs = [OPS[node.op].attrs.model_validate(values) for node, values in nodes]
-    return job, attrs, check(job.graph, attrs, job.specs)
+    known = _programs.get(job.structure)
+    graph, specs = (known[0], {}) if known else pickle.loads(job.structure)
+    attrs = [_attrs(node.op, values) for node, values in zip(graph.nodes, job.attrs, strict=True)]
+    if known:
+        return job, attrs, known[1]
+    program = check(graph, attrs, specs)
+    _programs.put(job.structure, (graph, program), cache_weight(graph, program))
+    return job, attrs, program
 
 
 @functools.lru_cache(maxsize=512)
@@ -70,7 +84,7 @@ class Runner:
                 if should_stop():
                     raise StoppedError
                 if isinstance(job, jobs.Rerun):
-                    return self._run(*_recall(job.pickled), inputs, outputs, should_stop)
+                    return self._run(*_recall(job), inputs, outputs, should_stop)
                 if isinstance(job, jobs.Run):
                     return self._run(*_checked(job), inputs, outputs, should_stop)
                 return self._manage(job)

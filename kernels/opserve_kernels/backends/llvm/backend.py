@@ -6,15 +6,16 @@ import math
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from opserve_kernels.backends.base import CACHED_KERNELS
 from opserve_kernels.backends.cpu import CpuBackend
-from opserve_kernels.backends.llvm import driver
+from opserve_kernels.backends.llvm import driver, matvec
 from opserve_kernels.backends.llvm.jit import Compiled, host_cpu
 from opserve_kernels.backends.llvm.render import render
 from opserve_kernels.backends.team import TEAM
-from opserve_kernels.dtypes import FLOATS, HostArray
+from opserve_kernels.dtypes import FLOATS, HostArray, address_of
 from opserve_kernels.formula.kernel import Kernel, trace
 
 # A result this large would leave the cache before it is read, so its lines need not be fetched to
@@ -25,9 +26,9 @@ ELEMENTS_PER_THREAD = 1 << 17  # below this, waking a thread costs more than it 
 
 
 @functools.cache
-def _driver() -> tuple[Compiled, Callable[[int], None]]:
+def _driver() -> tuple[Compiled, Callable[[int, bytes], None]]:
     compiled = Compiled(driver.driver_source(), "drive")
-    return compiled, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+    return compiled, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(compiled.address)
 
 
 @functools.lru_cache(maxsize=CACHED_KERNELS)
@@ -35,6 +36,7 @@ def compile_kernel(kernel: Kernel, bypass_cache: bool) -> Compiled:
     return Compiled(render(kernel, bypass_cache), "kernel")
 
 
+@functools.lru_cache(maxsize=CACHED_KERNELS)
 def _is_limited_by_memory(kernel: Kernel) -> bool:
     """Heavier kernels gain nothing from bypassing the cache, and two results at once lose much."""
     has_draws = any(operand.kind == "draws" for operand in kernel.operands)
@@ -55,34 +57,38 @@ class LlvmBackend(CpuBackend):
         self._driver_code, self._drive = _driver()
         self.description = f"{host_cpu()} {self.description}"
 
+    def _multiply_thin(
+        self, narrow: HostArray, wide: HostArray, out: HostArray, by_rows: bool
+    ) -> None:
+        if out.shape[1] == 1 and min(narrow.shape) >= matvec.COLUMNS:
+            out[:, 0] = matvec.multiply(narrow, wide.ravel(), self.threads, by_rows=by_rows)
+        else:
+            super()._multiply_thin(narrow, wide, out, by_rows)
+
     def launch(
         self, kernel: Kernel, size: int, arguments: Sequence[Any], results: Sequence[HostArray]
     ) -> None:
         arrays: list[int] = []  # driver.ll's %Array records
-        scalars: list[int] = []
+        scalars = b""
         layouts = []  # held until the kernel has run
         for (kind, dtype, rank), argument in zip(kernel.operands, arguments, strict=True):
             if kind == "dense":
-                arrays += (driver.READ, argument.itemsize, argument.ctypes.data, 0)
+                arrays += (driver.READ, argument.itemsize, address_of(argument), 0)
             elif kind == "scalar":
-                scalars += struct.unpack(
-                    "Q", struct.pack("d" if dtype in FLOATS else "q", argument)
-                )
+                scalars += struct.pack("d" if dtype in FLOATS else "q", argument)
             elif kind == "draws":
-                scalars += (argument.seed, argument.offset | argument.stream << 32)
+                scalars += struct.pack("QII", *argument)
             elif kind == "broadcast":
                 source, axes = argument
-                period = math.prod(size for size, _ in axes)
-                layouts.append(_words([period, rank, *(n for axis in axes for n in axis)]))
-                arrays += (driver.BROADCAST, source.itemsize, source.ctypes.data, layouts[-1][1])
+                sizes, _ = zip(*axes, strict=True)
+                layouts.append(_words([math.prod(sizes), rank, *chain(*axes)]))
+                arrays += (driver.BROADCAST, source.itemsize, address_of(source), layouts[-1][1])
         bypass_cache = results[0].nbytes >= UNCACHED_BYTES and _is_limited_by_memory(kernel)
         for result in results:
-            start = result.ctypes.data
+            start = address_of(result)
             bypass_cache = bypass_cache and start % 16 == 0 and start not in arrays
             arrays += (driver.WRITE, result.itemsize, start, 0)
         compiled = compile_kernel(kernel, bypass_cache)
-        launch, address = _words(
-            [0, size, SHARE, compiled.address, 0, len(arrays) // 4, *arrays, *scalars]
-        )
-        launch[4] = address + 8 * (6 + len(arrays))
-        TEAM.run(min(self.threads, size // ELEMENTS_PER_THREAD), lambda: self._drive(address))
+        _launch, address = _words([0, size, SHARE, compiled.address, len(arrays) // 4, *arrays])
+        threads = min(self.threads, size // ELEMENTS_PER_THREAD)
+        TEAM.run(threads, functools.partial(self._drive, address, scalars))

@@ -2,8 +2,8 @@
 ; as tiles, and a ragged last tile goes through scratch memory, so a kernel is only ever one loop
 ; over whole vectors. Each thread calls @drive with the same launch.
 
-; cursor, size, elements claimed at a time, kernel, scalars, number of arrays, arrays
-%Launch = type { i64, i64, i64, ptr, ptr, i64, [0 x %Array] }
+; cursor, size, elements claimed at a time, kernel, number of arrays, arrays
+%Launch = type { i64, i64, i64, ptr, i64, [0 x %Array] }
 ; role (0 read, 1 write, 2 broadcast), bytes per element, address, a broadcast's %Layout
 %Array = type { i64, i64, ptr, ptr }
 ; period, rank, then size and stride of each axis, innermost first
@@ -129,12 +129,12 @@ staged:
 
 define internal void @stage.all(ptr %launch, ptr %addresses, ptr %scratch, i64 %first, i64 %count, i1 %ragged, i1 %finishing) nounwind {
 entry:
-  %arrays.at = getelementptr %Launch, ptr %launch, i64 0, i32 5
+  %arrays.at = getelementptr %Launch, ptr %launch, i64 0, i32 4
   %arrays = load i64, ptr %arrays.at
   br label %each
 each:
   %k = phi i64 [0, %entry], [%k.next, %each]
-  %array = getelementptr %Launch, ptr %launch, i64 0, i32 6, i64 %k
+  %array = getelementptr %Launch, ptr %launch, i64 0, i32 5, i64 %k
   %own = getelementptr [$TILE x i64], ptr %scratch, i64 %k
   %address = call ptr @stage(ptr %array, ptr %own, i64 %first, i64 %count, i1 %ragged, i1 %finishing)
   %slot = getelementptr ptr, ptr %addresses, i64 %k
@@ -146,14 +146,13 @@ done:
   ret void
 }
 
-define void @drive(ptr %launch) nounwind {
+define void @drive(ptr %launch, ptr %scalars) nounwind {
 entry:
-  %fields = load { i64, i64, i64, ptr, ptr, i64 }, ptr %launch
-  %size = extractvalue { i64, i64, i64, ptr, ptr, i64 } %fields, 1
-  %share = extractvalue { i64, i64, i64, ptr, ptr, i64 } %fields, 2
-  %kernel = extractvalue { i64, i64, i64, ptr, ptr, i64 } %fields, 3
-  %scalars = extractvalue { i64, i64, i64, ptr, ptr, i64 } %fields, 4
-  %arrays = extractvalue { i64, i64, i64, ptr, ptr, i64 } %fields, 5
+  %fields = load { i64, i64, i64, ptr, i64 }, ptr %launch
+  %size = extractvalue { i64, i64, i64, ptr, i64 } %fields, 1
+  %share = extractvalue { i64, i64, i64, ptr, i64 } %fields, 2
+  %kernel = extractvalue { i64, i64, i64, ptr, i64 } %fields, 3
+  %arrays = extractvalue { i64, i64, i64, ptr, i64 } %fields, 4
   %addresses = alloca ptr, i64 %arrays
   %scratch = alloca [$TILE x i64], i64 %arrays, align 64
   br label %claim

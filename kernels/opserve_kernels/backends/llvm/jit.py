@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import weakref
 
 import llvmlite.binding as llvm
 
@@ -38,13 +39,21 @@ class Compiled:
             cpu=host_cpu(), features=features, opt=2, jit=True
         )
         # LLVM never frees a context's constants, so each kernel has a context of its own.
-        self._context = llvm.create_context()
-        module = llvm.parse_assembly(source, self._context)
+        context = llvm.create_context()
+        module = llvm.parse_assembly(source, context)
         module.triple = llvm.get_process_triple()
-        self._engine = llvm.create_mcjit_compiler(module, machine)
-        self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address(function)
+        engine = llvm.create_mcjit_compiler(module, machine)
+        weakref.finalize(self, _free, engine, context).atexit = False  # threads may still run it
+        # LLVM's scheduler would run the vectors' chains one after another, to save registers, and
+        # gelu then waits on latency. The option is the whole process's, so it is put back.
+        llvm.set_option("opserve", "-enable-misched=false")
+        try:
+            engine.finalize_object()
+        finally:
+            llvm.set_option("opserve", "-enable-misched=true")
+        self.address: int = engine.get_function_address(function)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.close()  # before its context
+
+def _free(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    engine.close()
+    context.close()

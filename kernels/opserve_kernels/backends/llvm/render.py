@@ -2,8 +2,9 @@
 
 import struct
 
+from opserve_kernels.backends.llvm import bfloat16
 from opserve_kernels.backends.llvm.draws import render_draws
-from opserve_kernels.backends.llvm.vectors import LANES, splat, vector_of
+from opserve_kernels.backends.llvm.vectors import LANES, TYPES, splat, vector_of
 from opserve_kernels.dtypes import FLOATS, ITEM_BYTES
 from opserve_kernels.formula.expr import Instruction
 from opserve_kernels.formula.kernel import Body, Kernel, trace
@@ -12,16 +13,6 @@ CACHE_LINE = 64
 # Elements. The hardware's own prefetching lags behind a loop with much arithmetic in it.
 PREFETCH_AHEAD = 1024
 
-_TYPES = {
-    "float16": "half",
-    "bfloat16": "i16",  # LLVM's own bfloat conversion is a library call that a JIT cannot resolve
-    "float32": "float",
-    "float64": "double",
-    "uint8": "i8",
-    "int32": "i32",
-    "int64": "i64",
-    "bool": "i1",
-}
 # {t} is the first argument's vector type, {m} its name inside an intrinsic, and {r} the result's.
 _FLOAT_PRIMITIVES = {
     "add": "fadd {t} {0}, {1}",
@@ -47,40 +38,22 @@ _INTEGER_PRIMITIVES = {
     "select": "select {t} {0}, {r} {1}, {r} {2}",
     "reinterpret": "bitcast {t} {0} to {r}",
 }
-_FROM_BFLOAT16 = """\
-{v}.wide = zext <{n} x i16> {0} to <{n} x i32>
-{v}.bits = shl <{n} x i32> {v}.wide, splat (i32 16)
-{v} = bitcast <{n} x i32> {v}.bits to <{n} x float>"""
-# Adding 0x7FFF and the last kept bit rounds to nearest even. It could carry a NaN into infinity.
-_TO_BFLOAT16 = """\
-{v}.bits = bitcast <{n} x float> {0} to <{n} x i32>
-{v}.top = lshr <{n} x i32> {v}.bits, splat (i32 16)
-{v}.odd = and <{n} x i32> {v}.top, splat (i32 1)
-{v}.bias = add <{n} x i32> {v}.odd, splat (i32 32767)
-{v}.sum = add <{n} x i32> {v}.bits, {v}.bias
-{v}.nan = fcmp uno <{n} x float> {0}, zeroinitializer
-{v}.safe = select <{n} x i1> {v}.nan, <{n} x i32> splat (i32 2143289344), <{n} x i32> {v}.sum
-{v}.low = lshr <{n} x i32> {v}.safe, splat (i32 16)
-{v} = trunc <{n} x i32> {v}.low to <{n} x i16>"""
 
 
 def _vector(dtype: str) -> str:
-    return f"<{LANES} x {_TYPES[dtype]}>"
+    return f"<{LANES} x {TYPES[dtype]}>"
 
 
 def _constant(instruction: Instruction) -> str:
     dtype, bits = instruction.dtype, instruction.immediate
     if dtype not in FLOATS:
-        return f"splat ({_TYPES[dtype]} {bits})"
+        return f"splat ({TYPES[dtype]} {bits})"
     if dtype == "float32":  # IR spells every float constant as a double
         (bits,) = struct.unpack("q", struct.pack("d", *struct.unpack("f", struct.pack("i", bits))))
-    return f"splat ({_TYPES[dtype]} 0x{bits % 2**64:016X})"
+    return f"splat ({TYPES[dtype]} 0x{bits % 2**64:016X})"
 
 
 def _conversion(name: str, value: str, source: str, target: str) -> list[str]:
-    if "bfloat16" in (source, target):
-        template = _TO_BFLOAT16 if target == "bfloat16" else _FROM_BFLOAT16
-        return template.format(value, v=name, n=LANES).splitlines()
     widens = ITEM_BYTES[target] > ITEM_BYTES[source]
     if source in FLOATS:
         opcode = "fpext" if widens else "fptrunc"
@@ -98,6 +71,7 @@ class _Function:
         self.kernel = kernel
         self.bypass_cache = bypass_cache
         self.body: Body = trace(kernel)
+        self.conversions = bfloat16.conversions(kernel)
         self.setup: list[str] = []
         self.loop = ["%position = add i64 %first, %i"]
         self.values: list[str] = []
@@ -114,7 +88,7 @@ class _Function:
             f"{name}.slot = getelementptr ptr, ptr %arrays, i64 {slot}",
             f"{name} = load ptr, ptr {name}.slot",
         ]
-        self.loop.append(f"{name}.at = getelementptr {_TYPES[dtype]}, ptr {name}, i64 %i")
+        self.loop.append(f"{name}.at = getelementptr {TYPES[dtype]}, ptr {name}, i64 %i")
         for line in range(0, LANES * ITEM_BYTES[dtype] * prefetch, CACHE_LINE):
             ahead = PREFETCH_AHEAD * ITEM_BYTES[dtype] + line
             self.loop += [
@@ -132,7 +106,7 @@ class _Function:
         return name
 
     def operand(self, name: str, number: int, dtype: str) -> None:
-        kind, element = self.kernel.operands[number].kind, _TYPES[dtype]
+        kind, element = self.kernel.operands[number].kind, TYPES[dtype]
         slot = self.count_before(number, "scalar", "draws", "draws")  # draws take two slots
         if kind == "scalar":
             value = self.scalar(slot, "double" if dtype == "float32" else element)
@@ -162,6 +136,8 @@ class _Function:
             name = _constant(instruction)
         elif primitive == "operand":
             self.operand(name, number, dtype)
+        elif primitive == "convert" and (source, dtype) in self.conversions:
+            self.loop += self.conversions[source, dtype].format(arguments[0], v=name).splitlines()
         elif primitive == "convert":
             self.loop += _conversion(name, arguments[0], source, dtype)
         else:

@@ -1,7 +1,18 @@
-"""Vector IR that the kernel renderer and the Philox renderer share."""
+"""Vector IR that the renderers share."""
 
 # Several registers wide: the independent chains hide the latency of a long polynomial.
 LANES = 32
+
+TYPES = {
+    "float16": "half",
+    "bfloat16": "i16",
+    "float32": "float",
+    "float64": "double",
+    "uint8": "i8",
+    "int32": "i32",
+    "int64": "i64",
+    "bool": "i1",
+}
 
 
 def splat(name: str, element: str, value: str, lanes: int) -> list[str]:

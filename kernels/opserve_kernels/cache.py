@@ -1,0 +1,33 @@
+"""A cache for things that differ much in size, as graphs of 1 to 4,096 nodes do."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from threading import Lock
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Cache(Generic[T]):
+    """Drops the least recently used entries once all weigh more than its capacity."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = self._capacity = capacity
+        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._lock = Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
+    def put(self, key: Hashable, value: T, weight: int = 1) -> None:
+        with self._lock:
+            if weight <= self._capacity and key not in self._entries:
+                self._entries[key] = value, weight
+                self._room -= weight
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1][1]
