@@ -11,6 +11,7 @@ from opserve_client._protocol import Ask, Session
 from opserve_client._types import Attr, Reply, TensorLike, Value
 
 _GRAD = "@GRAD"
+_FIXED = (type(None), bool, int, float, str)
 
 
 class Graph(GraphMethods):
@@ -21,6 +22,7 @@ class Graph(GraphMethods):
 
     def __init__(self) -> None:
         self._nodes: list[dict[str, Any]] = []
+        self._varying: list[int] = []  # the nodes whose attributes are read at each run
         self._inputs: list[str] = []
         self._attrs: list[str] = []
         self._constants: dict[str, TensorLike] = {}
@@ -78,6 +80,10 @@ class Graph(GraphMethods):
     ) -> Any:
         names = {port: f"{op}:{len(self._nodes)}:{port}" for port in outputs.names}
         reads = {port: self._name_of(value) for port, value in inputs.items() if value is not None}
+        if all(type(value) in _FIXED for value in attrs.values()):
+            attrs = _filled(attrs, {})
+        else:
+            self._varying.append(len(self._nodes))
         self._nodes.append({"op": op, "inputs": reads, "attrs": attrs, "outputs": names})
         return outputs.gather({port: Value(name, self) for port, name in names.items()})
 
@@ -94,8 +100,11 @@ class GraphRun:
         self.changes_workspace = bool(graph._keep)
         self._outputs = dict(graph._outputs)
         self._inputs = {**graph._constants, **inputs}
+        nodes = graph._nodes.copy()
+        for index in graph._varying:
+            nodes[index] = {**nodes[index], "attrs": _filled(nodes[index]["attrs"], attrs)}
         self._fields = {
-            "nodes": [{**node, "attrs": _filled(node["attrs"], attrs)} for node in graph._nodes],
+            "nodes": nodes,
             "outputs": list(dict.fromkeys(graph._outputs.values())),
             "backward": graph._backward,
             "keep": graph._keep or None,

@@ -55,7 +55,7 @@ def test_a_body_like_an_earlier_one_is_read_for_its_own_values(server):
 
 def test_a_repeated_call_shares_nothing_with_one_that_differs(server):
     x = np.ones(64, "f4")
-    for _ in range(3):
+    for _ in range(4):
         for query, fields, value in (
             ("scale=2", {}, 2),
             ("scale=3", {}, 3),

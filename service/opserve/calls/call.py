@@ -43,6 +43,10 @@ class Call:
             if needs:
                 raise invalid(f"{needs[0]}: expected the field workspace with it, got none")
 
+    def attrs_as_used(self) -> object:
+        used = [attrs.as_used() for attrs in self.attrs]
+        return used[0] if self.graph.is_single_op else used
+
 
 def op_call(
     op: Op, tensors: Mapping[str, Tensor], fields: OpFields, more_attrs: Iterable[tuple[str, Any]]

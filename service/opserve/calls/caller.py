@@ -1,9 +1,6 @@
-"""Who is asking, and the memory and time that their request may use."""
+"""Who is asking, and the memory that their request may use."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from opserve.memory import Arena
@@ -12,16 +9,6 @@ from opserve.pool.ticket import Outcome, Ticket
 from opserve.problems import ProblemError
 
 logger = logging.getLogger(__name__)
-
-
-@asynccontextmanager
-async def deadline(seconds: float) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        detail = f"timeout: there was no result within {seconds:g} s"
-        raise ProblemError("deadline_exceeded", detail) from None
 
 
 class Caller(NamedTuple):

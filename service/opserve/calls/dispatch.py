@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve.calls.call import Call
-from opserve.calls.caller import Caller, deadline
+from opserve.calls.caller import Caller
+from opserve.calls.deadlines import Deadline
 from opserve.calls.prepare import CheckReply, Prepared, prepare
 from opserve.calls.workspaces import OpenWorkspace, Workspaces
 from opserve.offload import run_work
@@ -27,7 +28,13 @@ class Result(NamedTuple):
     outputs: dict[str, Array]
     outcome: Outcome
     workspace: OpenWorkspace | None
+    job: Run
     ticket: Ticket
+
+
+def reply_fields(attrs: object, outcome: Outcome, space: OpenWorkspace | None) -> dict[str, object]:
+    fields = {"attrs": attrs, "device": outcome.device, "backend": outcome.backend}
+    return {**fields, "version": space.state.version} if space and space.state else fields
 
 
 class Dispatcher:
@@ -39,7 +46,7 @@ class Dispatcher:
     async def run(self, call: Call, caller: Caller, check_reply: CheckReply) -> Result:
         options = call.options
         self._pool.check_device(options.device)
-        async with deadline(options.timeout):
+        async with Deadline(options.timeout):
             if options.workspace is None:
                 prepared = await self._prepare(call, {}, caller, check_reply)
                 return await self._submit(call, prepared, caller, None)
@@ -95,4 +102,4 @@ class Dispatcher:
         ticket = Ticket(job, placement, caller.arena, caller.owner, inputs, places, cost)
         outcome = await caller.submit(self._pool, ticket)
         named = {name: outputs[value] for name, value in call.outputs.items()}
-        return Result(named, outcome, space, ticket)
+        return Result(named, outcome, space, job, ticket)

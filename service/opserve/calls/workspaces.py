@@ -27,6 +27,7 @@ MAX_REMEMBERED = 1024
 
 @dataclass
 class _Remembered:
+    signed_for: tuple[bytes, str]  # the pool's secret and the owner, which passed the check
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     state: jobs.WorkspaceState | None = None
 
@@ -47,7 +48,7 @@ class OpenWorkspace:
 
     @property
     def access(self) -> jobs.Access:
-        layout = self.state.layout if self.state else None
+        layout = self.state.layout if self.state and self.state.tensors is not None else None
         return jobs.Access(self.id, self.caller.request_id, self.if_version, layout)
 
     @property
@@ -93,19 +94,24 @@ class Workspaces:
         signature = hmac.digest(self._pool.secret, f"{stem} {owner}".encode(), "sha256")
         return f"{stem}-{signature[:16].hex()}"
 
+    def _is_signed(self, workspace_id: str, owner: str) -> bool:
+        known = self._remembered.get(workspace_id)
+        if known and known.signed_for == (self._pool.secret, owner):
+            return True
+        signed = self._signed(workspace_id.rpartition("-")[0], owner)
+        return workspace_id.isascii() and hmac.compare_digest(workspace_id, signed)
+
     @asynccontextmanager
     async def open(
         self, workspace_id: str, caller: Caller, if_version: int | None = None
     ) -> AsyncIterator[OpenWorkspace]:
         """Requests to one workspace take turns."""
         self._pool.check_reachable()
-        stem = workspace_id.rpartition("-")[0]
-        if not workspace_id.isascii() or not hmac.compare_digest(
-            workspace_id, self._signed(stem, caller.owner)
-        ):
+        signed_for = self._pool.secret, caller.owner
+        if not self._is_signed(workspace_id, caller.owner):
             raise unknown_workspace()
         worker = await self._worker_of(workspace_id)
-        known = self._remembered.pop(workspace_id, None) or _Remembered()
+        known = self._remembered.pop(workspace_id, None) or _Remembered(signed_for)
         self._remembered[workspace_id] = known
         if len(self._remembered) > MAX_REMEMBERED:
             self._remembered.popitem(last=False)

@@ -144,5 +144,5 @@ def has_long_lists(outputs: Mapping[str, Array]) -> bool:
 
 
 def server_timing(exchange: Exchange) -> dict[str, str]:
-    queue, compute = (1000 * exchange.stages[stage] for stage in ("queue", "compute"))
+    queue, compute = 1000 * exchange.stages["queue"], 1000 * exchange.stages["compute"]
     return {"server-timing": f"queue;dur={queue:.3f}, compute;dur={compute:.3f}"}

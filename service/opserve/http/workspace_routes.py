@@ -5,7 +5,8 @@ from typing import Any
 from starlette.routing import Route
 
 from opserve.calls.call import fetch_call, store_call
-from opserve.calls.caller import Caller, deadline
+from opserve.calls.caller import Caller
+from opserve.calls.deadlines import Deadline
 from opserve.calls.envelopes import Computing, CreateFields, FetchFields, Versioned
 from opserve.http import formats
 from opserve.http.bodies import read_body
@@ -38,7 +39,7 @@ async def create_workspace(service: Service, exchange: Exchange, caller: Caller)
             raise invalid("inputs: expected none here; post them to /workspaces/{id}/tensors")
         given = given_fields(message.fields)
     fields = CreateFields.parse([*given, *exchange.query()])
-    async with deadline(fields.timeout):
+    async with Deadline(fields.timeout):
         space = await service.workspaces.create(fields.device, fields.ttl, caller)
     reply = Reply.of_json(space.description(), 201)
     return reply._replace(headers={"location": f"/workspaces/{space.id}"})
@@ -47,14 +48,14 @@ async def create_workspace(service: Service, exchange: Exchange, caller: Caller)
 async def describe_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields = Versioned.parse(exchange.query())
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
-    async with deadline(fields.timeout), opened as space:
+    async with Deadline(fields.timeout), opened as space:
         await space.refresh()
     return Reply.of_json(space.description())
 
 
 async def delete_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields = Versioned.parse(exchange.query())
-    async with deadline(fields.timeout):
+    async with Deadline(fields.timeout):
         await service.workspaces.delete(_id(exchange), caller, fields.if_version)
     return NO_CONTENT
 
@@ -75,7 +76,7 @@ async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.arena)
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
     # One turn covers both the listing and the reading, so that they see the same tensors.
-    async with deadline(fields.timeout), opened as space:
+    async with Deadline(fields.timeout), opened as space:
         await space.refresh()
         names = list(space.tensors) if fields.names is None else fields.names
         if missing := [name for name in names if name not in space.tensors]:
@@ -90,7 +91,7 @@ async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) ->
 async def delete_tensor(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields = Versioned.parse(exchange.query())
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
-    async with deadline(fields.timeout), opened as space:
+    async with Deadline(fields.timeout), opened as space:
         await space.ask(Delete(space.access, exchange.scope["path_params"]["name"]))
     return NO_CONTENT
 

@@ -54,6 +54,8 @@ class Pool(ABC):
     def candidates(self, device: str, suspect_node: str | None = None) -> list[WorkerHandle]:
         """The ready workers that fit. `auto` means the GPUs while any is healthy."""
         ready = [w for w in self.workers if w.state == "ready" and w.fits(device)]
+        if len(ready) < 2:
+            return ready
         if suspect_node:  # if it has died, its other workers may not have been missed yet
             ready = [worker for worker in ready if worker.node != suspect_node] or ready
         return [worker for worker in ready if worker.device != "cpu"] or ready

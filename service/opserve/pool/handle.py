@@ -61,7 +61,7 @@ class WorkerHandle(ABC):
         self._expected_until = time.monotonic() + REPORT_LAG_SECONDS
 
     def fits(self, device: str) -> bool:
-        return device in ("auto", self.device, self.device.partition(":")[0])
+        return device == "auto" or device in (self.device, self.device.partition(":")[0])
 
     def accept(self, ticket: Ticket) -> None:
         if self.sent:

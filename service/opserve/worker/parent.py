@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -33,13 +34,10 @@ class Parent:
 
     def messages(self) -> Iterator[object]:
         """Until the front end is gone."""
-        stream = self._orders.makefile("rb")
-        try:
+        with open(self._orders.fileno(), "rb", closefd=False) as stream, suppress(ConnectionError):
             while header := stream.read(link.LENGTH.size):
                 message = pickle.loads(stream.read(*link.LENGTH.unpack(header)))
                 yield link.Order._make(message) if type(message) is tuple else message
-        except ConnectionError:
-            return
 
     def map_new_buffers(self, order: link.Order) -> list[HostArray]:
         """Call it for every order, in turn."""

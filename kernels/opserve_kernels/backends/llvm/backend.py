@@ -22,7 +22,8 @@ from opserve_kernels.formula.kernel import Kernel, trace
 # be overwritten. That saves a third of a simple kernel's memory traffic.
 UNCACHED_BYTES = 8 << 20
 SHARE = 32 * driver.TILE  # the elements that a thread claims at a time
-ELEMENTS_PER_THREAD = 1 << 17  # below this, waking a thread costs more than it saves
+# Below this many elements each, waking a thread costs more than it saves.
+ELEMENTS_PER_THREAD, LIGHT_ELEMENTS_PER_THREAD = 1 << 17, 1 << 19
 
 
 @functools.cache
@@ -83,12 +84,15 @@ class LlvmBackend(CpuBackend):
                 sizes, _ = zip(*axes, strict=True)
                 layouts.append(_words([math.prod(sizes), rank, *chain(*axes)]))
                 arrays += (driver.BROADCAST, source.itemsize, address_of(source), layouts[-1][1])
-        bypass_cache = results[0].nbytes >= UNCACHED_BYTES and _is_limited_by_memory(kernel)
+        is_light = size > ELEMENTS_PER_THREAD and _is_limited_by_memory(kernel)
+        bypass_cache = is_light and results[0].nbytes >= UNCACHED_BYTES
         for result in results:
             start = address_of(result)
             bypass_cache = bypass_cache and start % 16 == 0 and start not in arrays
             arrays += (driver.WRITE, result.itemsize, start, 0)
         compiled = compile_kernel(kernel, bypass_cache)
         _launch, address = _words([0, size, SHARE, compiled.address, len(arrays) // 4, *arrays])
-        threads = min(self.threads, size // ELEMENTS_PER_THREAD)
+        threads = min(
+            self.threads, size // (LIGHT_ELEMENTS_PER_THREAD if is_light else ELEMENTS_PER_THREAD)
+        )
         TEAM.run(threads, functools.partial(self._drive, address, scalars))

@@ -1,0 +1,106 @@
+"""A call that the service has seen before takes a shorter path, and must not show it."""
+
+import numpy as np
+
+from opserve.calls.workspaces import MAX_REMEMBERED
+from tests.service.space import ADD_ONE, Space
+from tests.support.server import Server
+from tests.support.wire import assert_problem, post_table, read_whole, whole_table
+
+TIMES = range(5)
+PRODUCT = {"op": "multiply", "inputs": {"x": "x", "y": "w"}, "outputs": {"out": "y"}}
+
+
+def test_each_repeat_of_a_graph_reads_its_own_tensors(server):
+    for n in TIMES:
+        arrays = {"x": np.full(3, n, "f4"), "w": np.array([1, 2, 3], "f4")}
+        table = whole_table(arrays, nodes=[PRODUCT], outputs=["y", "x"])
+        got, fields = read_whole(post_table(server, "/graph", table))
+        assert (got["y"].tolist(), got["x"].tolist()) == ([n, 2 * n, 3 * n], [n] * 3)
+        assert fields == {"attrs": [{}], "device": "cpu", "backend": "llvm"}
+
+
+def test_fields_of_one_length_are_not_taken_for_each_other(server):
+    for scale in [*range(1, 10), *range(1, 10), 1, 1, 2]:
+        table = whole_table({"x": np.ones(2, "f4")}, attrs={"scale": scale})
+        assert read_whole(post_table(server, "/ops/scale", table))[0]["out"].tolist() == [scale] * 2
+
+
+def test_a_node_is_not_taken_for_one_that_python_calls_equal(server):
+    def run(**attrs):
+        nodes = [{**ADD_ONE, "attrs": attrs}]
+        return server.http.post(
+            "/graph", json={"inputs": {"w": [1]}, "nodes": nodes, "outputs": ["next"]}
+        )
+
+    for zero in (0.0, -0.0, 0.0, -0.0):
+        (got,) = run(scale=-0.0, bias=zero).json()["outputs"]["next"]["data"]
+        assert np.signbit(got) == np.signbit(zero)
+    assert run(bias=1).status_code == 200
+    assert_problem(run(bias=True), 422, "invalid_request", "bias")
+
+
+def test_each_repeat_of_a_graph_draws_its_own_seed(space):
+    nodes = [{"op": "dropout", "inputs": {"x": "w"}, "outputs": {"out": "next"}}]
+    assert len({space.step(nodes=nodes).json()["attrs"][0]["seed"] for _ in TIMES}) == len(TIMES)
+
+
+def test_each_repeat_has_its_own_version_and_request_id(space):
+    graph = {"workspace": space.id, "nodes": [ADD_ONE], "outputs": [], "keep": {"w": "next"}}
+
+    def step(version, **fields):
+        headers = {"x-request-id": f"step-{version}"}
+        path = f"/graph?if_version={version}"
+        return space.http.post(path, json={**graph, **fields}, headers=headers)
+
+    assert [step(n + 1).json()["version"] for n in TIMES] == [2, 3, 4, 5, 6]
+    conflict = assert_problem(step(3), 409, "version_conflict")
+    assert (conflict["version"], conflict["last_request_id"]) == (6, "step-5")
+    assert space.values() == {"w": [6, 7]}
+    for _ in TIMES:
+        assert step(6, if_version=6, keep={}).status_code == 200
+    assert_problem(step(7, if_version=6, keep={}), 422, "invalid_request", "if_version")
+
+
+def test_a_repeat_follows_its_workspace(server, space):
+    table = whole_table(
+        {"x": np.array([2], "f4")}, workspace=space.id, nodes=[PRODUCT], outputs=["y"]
+    )
+    for stored in ([1, 2], [3, 4], [[5], [6], [7]], [1, 2]):
+        version = space.put(w=stored).json()["version"]
+        for _ in TIMES:
+            got, fields = read_whole(post_table(server, "/graph", table))
+            assert (got["y"].tolist(), fields["version"]) == (
+                np.multiply(2, stored).tolist(),
+                version,
+            )
+    space.http.delete(f"{space.path}/tensors/w")
+    assert_problem(post_table(server, "/graph", table), 422, "invalid_request", "'w'")
+    space.http.delete(space.path)
+    assert_problem(post_table(server, "/graph", table), 404, "unknown_workspace")
+
+
+def test_a_workspace_is_whole_after_a_repeat_that_outlived_what_was_known_of_it():
+    with Server("--max-workspaces", MAX_REMEMBERED + 1) as server:
+        first = Space(server)
+        first.put(w=[0])
+        for _ in TIMES:
+            first.step()
+        for _ in range(MAX_REMEMBERED):
+            Space(server).version()
+        assert first.step().json()["version"] == 7
+        assert first.values() == {"w": [6]}
+
+
+def test_a_repeat_is_not_for_another_key():
+    with Server(env={"OPSERVE_API_KEYS": "first-key,second-key"}) as server:
+        own = Space(server)
+        own.put(w=[0])
+        for _ in TIMES:
+            own.step()
+        for key, status, code in (
+            ("second-key", 404, "unknown_workspace"),
+            ("x", 401, "unauthorized"),
+        ):
+            assert_problem(own.step({"authorization": f"Bearer {key}"}), status, code)
+        assert own.values() == {"w": [5]}
