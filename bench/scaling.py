@@ -5,14 +5,16 @@ but no real network.
 """
 
 import contextlib
+import multiprocessing
 import os
 import re
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,13 +24,16 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from scipy.special import ndtr
 
+from bench.cases import Array
 from bench.private_cluster import Cluster, is_isolated, isolated, why_not_isolable
+from bench.report import Ratio
 from opserve_client import Client, Graph, Workspace
+from opserve_kernels import run
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 WARM_SECONDS = 1.5  # the first use of each page of Ray's object store is slow
 CALL_SECONDS = 2
-RATE_SECONDS = 8
+ROUNDS, RATE_SECONDS = 5, 4
 CALLERS = 4  # two to a worker, so that neither waits for its next graph
 SIDE = 512
 LAYERS = 24
@@ -98,12 +103,16 @@ def _seconds_computing(url: str) -> float:
     )
 
 
+def _operands() -> tuple[Array, Array]:
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((2, SIDE, SIDE), np.float32)
+    return x, w * (2 / SIDE) ** 0.5
+
+
 def _graph_rate(url: str) -> tuple[float, float]:
     """Graphs a second, and the mean number of workers computing. Each graph is many products and
     gelus of resident tensors, and returns 2 KiB."""
-    random = np.random.default_rng(0)
-    x = random.standard_normal((SIDE, SIDE), np.float32)
-    w = random.standard_normal((SIDE, SIDE), np.float32) * (2 / SIDE) ** 0.5
+    x, w = _operands()
     graph = Graph()
     value, expected = graph.stored("x"), x.astype(np.float64)
     for _ in range(LAYERS):
@@ -112,12 +121,14 @@ def _graph_rate(url: str) -> tuple[float, float]:
         expected = product * ndtr(product)
     graph.output(means=graph.mean(value, axis=0))
     means = expected.mean(axis=0)
+    tolerance = 1e-3 * np.abs(means).max()
 
     def keep_running(workspace: Workspace) -> float:
         started, runs = time.perf_counter(), 0
         while (seconds := time.perf_counter() - started) < RATE_SECONDS:
             got = workspace.run(graph).outputs["means"]
-            np.testing.assert_allclose(got, means, atol=1e-3 * np.abs(means).max())
+            if not np.abs(got - means).max() <= tolerance:
+                raise AssertionError(f"expected {means}, got {got}")
             runs += 1
         return runs / seconds
 
@@ -133,6 +144,38 @@ def _graph_rate(url: str) -> tuple[float, float]:
         return rate, (_seconds_computing(url) - before) / elapsed
 
 
+def _bare_rate(seconds: float) -> float:
+    """The same graphs a second, op by op in this process, with no service and no Ray."""
+    x, w = _operands()
+    started, runs = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        value = x
+        for _ in range(LAYERS):
+            product = run("mul", {"x": value, "y": w}, threads=1)["out"]
+            value = run("gelu", {"x": product}, threads=1)["out"]
+        runs += 1
+    return runs / elapsed
+
+
+def _rates(cluster: Cluster, service: Service) -> dict[str, list[tuple[float, float]]]:
+    """The second node comes and goes in each round, since the machine's own speed drifts."""
+    rates: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        list(processes.map(_bare_rate, [1, 1]))
+        for _ in range(ROUNDS):
+            one = _graph_rate(service.url)
+            alone, together = (sum(processes.map(_bare_rate, [RATE_SECONDS] * n)) for n in (1, 2))
+            node = cluster.add_node()
+            service.wait_for_workers(2)
+            two = _graph_rate(service.url)
+            node.kill()
+            service.wait_for_workers(1)
+            rates["graphs a second, on one-thread nodes"].append((one[0], two[0]))
+            rates["workers computing meanwhile"].append((one[1], two[1]))
+            rates["graphs a second, in bare processes"].append((alone, together))
+    return rates
+
+
 def _measure() -> None:
     with _serving({}, "--cpu-workers=1") as service:
         local = [_call_cost(service.url, size, []) for size in SIZES.values()]
@@ -142,20 +185,19 @@ def _measure() -> None:
         with _serving(cluster.environment, f"--ray-address={cluster.address}") as service:
             watched = [service.front_end, *service.front_end.children()]
             on_ray = [_call_cost(service.url, size, watched) for size in SIZES.values()]
-            one_node = _graph_rate(service.url)
-            cluster.add_node()
-            service.wait_for_workers(2)
-            two_nodes = _graph_rate(service.url)
+            rates = _rates(cluster, service)
 
     print("| label_smooth, ms | local pool | Ray | Ray adds | front end's CPU | relay's CPU |")
     print("|---|--:|--:|--:|--:|--:|")
     for size, (near,), (far, *cpu) in zip(SIZES, local, on_ray, strict=True):
         cells = [f"{seconds * 1000:.2f}" for seconds in (near, far, far - near, *cpu)]
         print(f"| {size} | {' | '.join(cells)} |")
-    print("\n| one-thread nodes | resident graphs a second | against one | workers busy |")
+    print("\n| | one | two | two over one |")
     print("|---|--:|--:|--:|")
-    for nodes, (rate, busy) in enumerate((one_node, two_nodes), 1):
-        print(f"| {nodes} | {rate:.2f} | {rate / one_node[0]:.2f} | {busy:.2f} |")
+    for name, pairs in rates.items():
+        one, two = ([pair[side] for pair in pairs] for side in (0, 1))
+        medians = f"{statistics.median(one):.2f} | {statistics.median(two):.2f}"
+        print(f"| {name} | {medians} | {Ratio.of(two, one)} |")
 
 
 def main() -> int | str:

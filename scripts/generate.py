@@ -137,6 +137,12 @@ def allowed_values(schema: dict[str, Any]) -> str:
     return f"{kind} {', '.join(bounds)}".strip()
 
 
+def _paragraph(text: str) -> str:
+    """Markdown would take a line that began with a sign for a list."""
+    glued = text.replace(" - ", "\0- ").replace(" + ", "\0+ ")
+    return textwrap.fill(glued, 100, break_on_hyphens=False).replace("\0", " ") + "\n"
+
+
 def section(op: OpInfo, previous: OpInfo | None) -> str:
     inputs = [
         f"`{tensor.name}`"
@@ -145,7 +151,7 @@ def section(op: OpInfo, previous: OpInfo | None) -> str:
         for tensor in op.inputs
     ]
     outputs = ", ".join(f"`{output}`" for output in op.outputs)
-    lines = [f"## {op.name}\n", textwrap.fill(f"{op.summary} {op.formula}", 100) + "\n"]
+    lines = [f"## {op.name}\n", _paragraph(f"{op.summary} {op.formula}")]
     lines.append(f"Inputs: {', '.join(inputs)}. Outputs: {outputs}.")
     if op.attrs and previous and previous.gradient == op.name:
         lines[-1] += f" Attributes: as `{previous.name}`."

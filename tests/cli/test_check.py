@@ -212,3 +212,12 @@ def test_the_plot_shows_wrong_elements_in_red(opserve):
     assert red_pixels(np.float32(gelu(X)) + (X[700] == X) * np.float32(1e-3)) > 20
     opserve.succeeds("check gelu x=[] --expect out=[] --plot empty.svg")
     assert Path("empty.svg").read_text().startswith("<?xml")
+
+
+@pytest.mark.parametrize(("rows", "is_warned"), [(50, False), (500_000, True)])
+def test_a_sum_too_long_to_judge_is_said_to_be(opserve, rows, is_warned):
+    random = np.random.default_rng(0)
+    x, y = (random.standard_normal(shape, np.float32) for shape in ((2, rows), (rows, 2)))
+    out = (x.astype(float) @ y).astype(np.float32)
+    report = opserve.succeeds(command("mul", {"x": x, "y": y}, {"out": out}))
+    assert ("0 would pass" in report) == is_warned

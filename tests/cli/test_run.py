@@ -297,3 +297,18 @@ def test_as_a_process_the_status_tells_a_mismatch():
     done = subprocess.run(words, capture_output=True, text=True, env=clean_environment())
     assert (done.returncode, done.stderr) == (1, "")
     assert "scale: FAILED" in done.stdout
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".parquet"])
+def test_an_output_has_the_mode_of_the_file_it_replaces_or_of_any_new_file(opserve, suffix):
+    path, plain = Path(f"out{suffix}"), Path("plain")
+    plain.touch()
+    opserve.succeeds(f"run gelu x=1,2 -o {path}")
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    opserve.succeeds(f"run gelu x=3,4 -o {path}")
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_home_folder_that_does_not_exist_is_a_missing_file(opserve):
+    assert "~nobody-here/x.npy" in opserve.refuses("run gelu x=~nobody-here/x.npy")

@@ -11,6 +11,10 @@ def front_end(cluster, *flags, env=None):
     return Server("--ray-address", cluster.address, *flags, env=environment)
 
 
+def keepers(head):
+    return [process for process in head.processes() if process.name().startswith("ray::Keeper")]
+
+
 def opserve(*words, env=None):
     environment = clean_environment(**(env or {}))
     return subprocess.run(

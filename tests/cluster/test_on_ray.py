@@ -1,5 +1,6 @@
 """Run the suites that need a Ray cluster, each in a network namespace of its own."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -20,10 +21,11 @@ SUITES = {
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("suite", SUITES)
 def test_on_a_real_cluster(suite):
+    give_up = pytest.fail if os.environ.get("REQUIRE_RAY_TESTS") else pytest.skip
     if reason := why_not_isolable():
-        pytest.skip(reason)
+        give_up(reason)
     if suite == "nginx" and not shutil.which("nginx"):
-        pytest.skip("needs nginx")
+        give_up("needs nginx")
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *SUITES[suite]]
     done = subprocess.run(isolated(command), cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout)

@@ -59,6 +59,9 @@ def describe(name: str, result: Comparison) -> str:
     lines = [f"{name}: {result.dtype} {list(result.got.shape)}, {verdict}", _largest_errors(result)]
     if result.doubt:
         lines.append(f"the draws are wrong as a whole: {result.doubt}")
+    is_blind = (result.truth != 0) & (np.abs(result.truth) <= result.allowed)
+    if not result.inputs and not wrong and 2 * np.count_nonzero(is_blind) > size:
+        lines.append("this says little: 0 would pass for most elements too, so try shorter sums")
     if result.excused:
         lines.append(f"{result.excused} NaN let pass: Paddle has NaN there, and opserve the limit")
     return "\n  ".join([*lines, *_worst_elements(result)])

@@ -179,8 +179,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """A scratch file, in a folder of its own, which becomes `path` only if all goes well."""
     target = path.resolve()
     with _blaming(path, "write"), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(target)
+        scratch = Path(folder, path.name)
+        scratch.touch()
+        mode = (target if target.exists() else scratch).stat().st_mode  # a writer may set its own
+        yield scratch
+        scratch.chmod(mode)
+        scratch.replace(target)
 
 
 def check_can_write(path: Path, names: list[str]) -> None:

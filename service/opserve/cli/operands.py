@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -71,7 +72,7 @@ def _known(resolve: Resolve, spelling: str) -> str | None:
 def _open(text: str) -> tuple[TensorFile, str | None]:
     match = _FILE.fullmatch(text)
     path, key = match.groups() if match else (text, None)
-    return TensorFile(Path(path).expanduser()), key
+    return TensorFile(Path(os.path.expanduser(path))), key
 
 
 def _from_file(name: str, text: str, resolve: Resolve) -> Array:

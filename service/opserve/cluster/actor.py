@@ -1,10 +1,12 @@
 """A worker as a Ray actor. Ray restarts it empty, and the keeper says when to open its device."""
 
 import os
+import pickle
 import secrets
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import ray
@@ -21,6 +23,18 @@ from opserve_kernels.host import usable_cores
 Results = tuple[Answer, dict[str, HostArray]]
 
 
+class Order(NamedTuple):
+    """It is pickled as one argument, since Ray's own serialiser is slow for each that it is given.
+    The tensors travel beside it as bytes, since pickle copies bfloat16."""
+
+    incarnation: str
+    name: str
+    cost: float
+    job: Job
+    dtypes: dict[str, str]  # of the inputs, in order
+    wanted: dict[str, tuple[int, str]]  # each output's elements and dtype
+
+
 class Worker:
     """`start` and `run` take turns on one thread. The rest answer meanwhile, on another."""
 
@@ -35,7 +49,7 @@ class Worker:
         """Its greeting and its node, or why it cannot work."""
         if version != VERSION:
             return f"its node has opserve {VERSION}, and the pool {version}"
-        if self._runner is None:  # a keeper that has restarted asks again
+        if self._runner is None:
             threads = min(config.threads or usable_cores(), usable_cores())
             try:
                 self._runner = Runner(config._replace(threads=threads))
@@ -43,16 +57,9 @@ class Worker:
                 return str(error)
         return self._runner.hello, ray.get_runtime_context().get_node_id()
 
-    def run(
-        self,
-        incarnation: str,
-        name: str,
-        cost: float,
-        job: Job,
-        inputs: Mapping[str, tuple[HostArray, str]],
-        wanted: Mapping[str, tuple[int, str]],
-    ) -> Results | None:
-        """Tensors travel as bytes, since pickle copies bfloat16. None: that life has ended."""
+    def run(self, order: bytes, inputs: Sequence[HostArray] = ()) -> Results | None:
+        """None: that life has ended."""
+        incarnation, name, cost, job, dtypes, wanted = pickle.loads(order)
         if incarnation != self._incarnation or self._runner is None:
             return None
         self._running = time.monotonic(), cost
@@ -60,7 +67,7 @@ class Worker:
             # Ray aligns only the arrays that go through its object store.
             given = {
                 key: np.require(data.view(NUMPY_DTYPES[dtype]), requirements="A")
-                for key, (data, dtype) in inputs.items()
+                for data, (key, dtype) in zip(inputs, dtypes.items(), strict=True)
             }
             outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
             answer = self._runner.answer(job, given, outputs, lambda: name in self._stopped)
@@ -71,6 +78,13 @@ class Worker:
         if answer.problem or answer.is_stale:
             return answer, {}
         return answer, {key: array.view(np.uint8) for key, array in outputs.items()}
+
+    @ray.method(concurrency_group="control")
+    def greet(self) -> tuple[Hello, str] | None:
+        """What `start` said, for a keeper that has restarted and cannot wait behind a long job."""
+        if self._runner is None:
+            return None
+        return self._runner.hello, ray.get_runtime_context().get_node_id()
 
     @ray.method(concurrency_group="control")
     def pulse(self) -> Pulse:

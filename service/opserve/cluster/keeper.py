@@ -80,6 +80,7 @@ class Keeper:
         for name, post in posts.items():
             if name not in self._wardens:
                 self._wardens[name] = Warden(name, post)
+            self._wardens[name].post = post  # its share of the cores grows as nodes join
         for name in self._wardens.keys() - posts.keys():
             await self._wardens.pop(name).retire()
 

@@ -1,6 +1,7 @@
 """The relay's way to one life of one worker. Copies happen on its two threads, and overlap."""
 
 import contextlib
+import pickle
 import secrets
 import threading
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError, RayTaskError
 
 from opserve.cluster import messages
-from opserve.cluster.actor import Results
+from opserve.cluster.actor import Order, Results
 from opserve.worker.jobs import Answer, Job
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 
@@ -70,13 +71,13 @@ class Lane:
             if unsent is None or self.is_closed:
                 return False
             route, job, inputs, outputs = unsent
-            given = {key: (a.view(np.uint8), DTYPE_NAMES[a.dtype]) for key, a in inputs.items()}
+            dtypes = {key: DTYPE_NAMES[a.dtype] for key, a in inputs.items()}
             wanted = {key: (a.size, DTYPE_NAMES[a.dtype]) for key, a in outputs.items()}
             name = f"{self._prefix}-{route.job}"
+            order = pickle.dumps(Order(self._incarnation, name, route.cost, job, dtypes, wanted))
+            tensors = [[array.view(np.uint8) for array in inputs.values()]] if inputs else []
             try:
-                reply = self._actor.run.remote(
-                    self._incarnation, name, route.cost, job, given, wanted
-                )
+                reply = self._actor.run.remote(order, *tensors)
             except _FULL:
                 reply = None
         self._unanswered.put((reply, outputs))

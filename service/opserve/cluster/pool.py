@@ -230,6 +230,20 @@ class RayPool(Pool):
                 self._spawn(self._settle(ticket, incarnation, was_sent=ticket in sent))
         self.reschedule(stateless)
 
+    def _miss_worker(self, ticket: Ticket, incarnation: str) -> None:
+        self._spawn(self._settle(ticket, incarnation, was_sent=False))
+
+    def _blame(self, ticket: Ticket) -> None:
+        self._spawn(self._blame_unless_pool_is_gone(ticket))
+
+    async def _blame_unless_pool_is_gone(self, ticket: Ticket) -> None:
+        try:
+            await self._refresh()
+        except ProblemError as problem:
+            ticket.fail(problem.code, problem.detail)
+        else:
+            super()._blame(ticket)
+
     async def _settle(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
         """If the worker may still live, a change that was sent to it must not be made twice."""
         job = ticket.job

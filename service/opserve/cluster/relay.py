@@ -43,6 +43,8 @@ class Relay:
                 options = {**ACTOR_OPTIONS, "num_cpus": 0, "resources": {_HEAD: 0.001}}
                 kind: Any = ray.remote(Keeper).options(name=KEEPER, **options)
                 keeper = kind.remote(secrets.token_bytes(32), messages.Plan(*plan))
+                if not ray.wait([keeper.version.remote()], timeout=2 * _HUNG_SECONDS)[0]:
+                    keeper = self._await_keeper()  # it was there already, and has hung
             if (theirs := ray.get(keeper.version.remote())) != version:
                 raise StartError(
                     f"the pool at {address} runs opserve {theirs}, and this is {version}; "

@@ -19,6 +19,7 @@ from opserve.worker.link import HEARTBEAT_SECONDS
 
 T = TypeVar("T")
 
+PULSE_SECONDS = 1  # each pulse takes milliseconds, of the keeper and of the worker
 _THREADS: dict[str, Any] = {"concurrency_groups": {"control": 1}}
 _WORKER: Any = ray.remote(**_THREADS)(Worker)
 
@@ -39,7 +40,7 @@ class Warden:
     def __init__(self, worker_id: str, post: Post) -> None:
         self.status = Status(worker_id, post.device)
         self.down_since = time.monotonic()
-        self._post = post
+        self.post = post
         self._actor: Any = None
         self._incarnation: str | None = None
         self._backoff = Backoff()
@@ -80,11 +81,11 @@ class Warden:
     async def _live(self) -> str:
         """See the worker through one life, and say how that ended."""
         if self._actor is None:
-            options = {**ACTOR_OPTIONS, **self._post.options, "name": self.status.id}
+            options = {**ACTOR_OPTIONS, **self.post.options, "name": self.status.id}
             self._actor = await asyncio.to_thread(_WORKER.options(**options).remote)
         self._incarnation = await self._next_incarnation()
-        started = await _within(
-            STARTING_TICKS, self._actor.start.remote(VERSION, self._post.config)
+        started = await _within(STARTING_TICKS, self._actor.greet.remote()) or await _within(
+            STARTING_TICKS, self._actor.start.remote(VERSION, self.post.config)
         )
         if isinstance(started, str):
             return started
@@ -98,7 +99,7 @@ class Warden:
                 return "a job ran far longer than it could need"
             self._was_useful = pulse.has_worked
             self.status = self.status._replace(state="ready", hello=hello, node=node, pulse=pulse)
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(PULSE_SECONDS)
 
     async def _take_pulse(self) -> Pulse:
         """One broken connection is too little to give up a worker's workspaces for."""

@@ -92,15 +92,21 @@ class Pool(ABC):
             if worker := self._living(incarnation):
                 worker.accept(ticket)
             else:
-                ticket.fail("workspace_lost", LOST)
+                self._miss_worker(ticket, incarnation)
         elif ticket.workers_lost > 1:
-            ticket.fail("internal", "two workers died while running this call")
+            self._blame(ticket)
         elif ready := self.candidates(device, ticket.suspect_node):
             min(ready, key=lambda worker: worker.load).accept(ticket)
         elif problem := self.unavailable(device):
             ticket.fail(problem.code, problem.detail)
         else:
             self._waiting.append(ticket)
+
+    def _miss_worker(self, ticket: Ticket, incarnation: str) -> None:
+        ticket.fail("workspace_lost", LOST)
+
+    def _blame(self, ticket: Ticket) -> None:
+        ticket.fail("internal", "two workers died while running this call")
 
     def reschedule(self, orphans: Sequence[Ticket] = ()) -> None:
         """Call whenever a worker's state changes, with any jobs that it will now never answer."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,9 +10,9 @@ import psutil
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.cluster.helpers import FLAGS, front_end, opserve
+from tests.cluster.helpers import FLAGS, front_end, keepers, opserve
 from tests.cluster.isolated.stories import clients, train
-from tests.pool.faults import outcome, ready_pids
+from tests.pool.faults import outcome, ready_pids, tagged
 from tests.support.server import wait_until
 
 SECOND_KEY = {"authorization": "Bearer second"}
@@ -83,11 +84,30 @@ def test_a_workspace_outlives_its_front_end(cluster, fronts):
     assert fronts[0].http.delete(path).status_code == 204
 
 
+def test_a_new_keeper_adopts_a_worker_that_is_busy(cluster, fronts, faults):
+    pids, http = ready_pids(fronts[0], 2), fronts[0].http
+    workspace = http.post("/workspaces").json()["id"]
+    faults.hold("long", *pids)
+    with ThreadPoolExecutor() as threads:
+        graph = tagged("long", workspace=workspace, keep={"w": "out"})
+        change = threads.submit(http.post, "/graph", json=graph)
+        faults.wait_for_start("long")
+        keepers(cluster.nodes[0])[0].kill()
+        with front_end(cluster, *FLAGS) as late:
+            states = [worker["state"] for worker in late.workers()]
+        faults.release("long")
+    assert states == ["ready", "ready"]
+    assert change.result().status_code in (200, 504)  # 504 if its front end rejoined meanwhile
+    assert ready_pids(fronts[0], 2) == pids
+    assert http.get(f"/workspaces/{workspace}").json()["version"] == 1
+    assert http.delete(f"/workspaces/{workspace}").status_code == 204
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_workers_and_workspaces_outlive_the_keeper(cluster, fronts, blow):
     pids, http = ready_pids(fronts[0], 2), fronts[1].http
     path = http.post("/workspaces").headers["location"]
-    (keeper,) = (p for p in cluster.nodes[0].processes() if p.name().startswith("ray::Keeper"))
+    (keeper,) = keepers(cluster.nodes[0])
     os.kill(keeper.pid, blow)
 
     def can_count_again():

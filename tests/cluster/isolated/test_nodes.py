@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from bench.private_cluster import Node
-from tests.cluster.helpers import FLAGS, front_end, opserve, stop_pool
+from opserve_kernels.host import usable_cores
+from tests.cluster.helpers import FLAGS, front_end, keepers, opserve, stop_pool
 from tests.cluster.isolated.stories import lose_a_node_under_load
 from tests.pool.faults import outcome, ready_pids, tagged
 from tests.support.server import wait_until
@@ -64,7 +65,9 @@ def test_front_ends_outlast_a_silent_cluster_and_repeat_no_change(cluster, front
         graph = tagged("change", workspace=workspace, keep={"w": "out"})
         change = threads.submit(http.post, "/graph", json=graph)
         faults.wait_for_start("change")
+        next_in_line = threads.submit(http.get, f"/workspaces/{workspace}")
         head.send_signal(signal.SIGSTOP)
+        assert outcome(next_in_line.result()) == UNAVAILABLE
         assert outcome(change.result()) == (504, "deadline_exceeded")
         assert "may or may not" in change.result().json()["detail"]
     for front in fronts:
@@ -107,3 +110,22 @@ def test_a_stopped_pool_stays_stopped_until_a_front_end_starts(cluster, fronts):
     for node in cluster.nodes[-2:]:
         assert len({process.pid for process in node.processes()} & pids) == 1
     assert fronts[0].http.post("/ops/gelu", json=GELU).status_code == 200
+
+
+def test_a_call_is_not_blamed_for_the_workers_of_a_stopped_pool(cluster, fronts):
+    pids = ready_pids(fronts[0], 2)
+    stop_pool(cluster)
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)), what="the workers' end")
+    assert outcome(fronts[0].http.post("/ops/gelu", json=GELU)) == UNAVAILABLE
+
+
+def test_workers_get_the_cores_of_a_node_that_joins_after_the_pool_is_made(cluster):
+    for node in cluster.nodes:
+        node.kill()
+    cluster.add_head(cpus=0)
+    with ThreadPoolExecutor() as threads:
+        starting = threads.submit(front_end, cluster, "--cpu-workers", 1)
+        wait_until(lambda: keepers(cluster.nodes[-1]), 120, "the keeper")
+        cluster.add_node(cpus=2)
+        with starting.result() as front:
+            assert f"{min(2, usable_cores())} thread" in front.banner
