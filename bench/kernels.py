@@ -141,7 +141,7 @@ def _grid(results: Results, rows: Mapping[str, tuple[str, tuple[int, ...]]]) -> 
     cells = [
         [name, *(cell(Case(op, d, sizes)) for d in FLOATS)] for name, (op, sizes) in rows.items()
     ]
-    return table(("", *FLOATS), cells)
+    return table(("op", *FLOATS), cells)
 
 
 def measure() -> Report:

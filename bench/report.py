@@ -84,4 +84,4 @@ class Report(NamedTuple):
 
     def __str__(self) -> str:
         rows = [(*target[:3], "met" if target.is_met else "**missed**") for target in self.targets]
-        return "\n\n".join([table(("", "target", "measured", ""), rows), *self.tables])
+        return "\n\n".join([table(("what", "target", "measured", "result"), rows), *self.tables])

@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import itertools
 import os
+import re
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,38 +18,35 @@ import httpx
 from opserve_client._protocol import Request
 
 _MAX_HEAD_BYTES = 1 << 16
+_STATUS_LINE = re.compile(r"(HTTP/1\.[01])\s+([0-9]{3})")
 
 
 class DirectReply(http.client.HTTPResponse):
     """http.client reads the body. Its parser of headers is email's, and slower than a call."""
 
     def begin(self) -> None:
-        status_line, *lines = self._read_head()
-        version, _, rest = status_line.partition(" ")
-        if not (version.startswith("HTTP/1.") and rest[:3].isdecimal()):
-            raise http.client.BadStatusLine(f"expected an HTTP reply, got {status_line[:40]!r}")
-        self.status = int(rest[:3])
-        if self.status < 200:
-            self.begin()
-            return
-        parts = (line.partition(":") for line in lines)
-        self.fields = {name.lower(): value.strip() for name, _, value in parts}
+        self._room = _MAX_HEAD_BYTES
+        self.status = 100
+        while self.status < 200:
+            if not (match := _STATUS_LINE.match(line := self._read_line())):
+                raise http.client.BadStatusLine(f"expected an HTTP reply, got {line[:40]!r}")
+            version, self.status = match[1], int(match[2])
+            parts = (line.partition(":") for line in iter(self._read_line, ""))
+            self.fields = {name.lower(): value.strip() for name, _, value in parts}
         self.chunked = self.fields.get("transfer-encoding", "").lower() == "chunked"
         self.chunk_left = None
-        length = "0" if self.status == 204 else self.fields.get("content-length", "")
+        length = "0" if self.status in (204, 304) else self.fields.get("content-length", "")
         self.length = int(length) if length.isdecimal() and not self.chunked else None
         is_closing = "close" in self.fields.get("connection", "").lower()
         self.will_close = is_closing or version == "HTTP/1.0"
 
-    def _read_head(self) -> list[str]:
-        lines: list[str] = []
-        room = _MAX_HEAD_BYTES
-        while (line := self.fp.readline(room)) not in (b"\r\n", b"\n") or not lines:
-            if not line:
-                raise http.client.RemoteDisconnected("the connection ended before a whole reply")
-            lines.append(line.decode("latin-1"))
-            room -= len(line)
-        return lines
+    def _read_line(self) -> str:
+        line = self.fp.readline(self._room)
+        self._room -= len(line)
+        if not line.endswith(b"\n"):
+            cause = "the connection was closed" if self._room else "its headers have no end"
+            raise http.client.HTTPException(cause)
+        return line.decode("latin-1").rstrip("\r\n")
 
 
 class DirectTransport:

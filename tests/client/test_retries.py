@@ -160,3 +160,34 @@ def test_making_a_workspace_is_not_repeated_once_it_may_have_happened(flaky, pro
     with pytest.raises(ConnectionFailedError):
         flaky.workspace(ttl=1)
     assert len(proxy.requests) == 2
+
+
+ANSWER = json.dumps(
+    {"outputs": {"out": {"dtype": "float32", "data": 5}}, "attrs": {}, "device": "", "backend": ""}
+)
+FRAMINGS = {
+    "chunked": "HTTP/1.1 200 OK\r\nTransfer-Encoding: Chunked\r\n\r\n"
+    + "".join(f"{len(part):x}\r\n{part}\r\n" for part in (ANSWER[:20], ANSWER[20:], "")),
+    "ended by closing": f"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{ANSWER}",
+    "after a hint": f"HTTP/1.1 103 Early Hints\r\nlink: </>\r\n\r\n{reply(200, ANSWER).decode()}",
+    "with bare line ends": f"HTTP/1.0 200\nCONTENT-LENGTH:{len(ANSWER)}\n\n{ANSWER}",
+}
+
+
+@pytest.mark.parametrize("framing", FRAMINGS)
+def test_a_proxy_may_frame_a_reply_in_any_way(proxy, framing):
+    proxy.faults.append(FRAMINGS[framing].encode())
+    with Client(proxy.url, retries=0) as ops:
+        assert [ops.scale(1), ops.scale(2)] == [5, 2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"SSH-2.0-x\r\n", b"HTTP/1.1 200 OK\r\n" + b"a: b\r\n" * 20_000],
+    ids=["ssh", "endless"],
+)
+def test_what_is_not_http_fails_without_a_wait(proxy, text):
+    proxy.faults.append(text)
+    with Client(proxy.url, retries=0) as ops, pytest.raises(ConnectionFailedError) as failure:
+        ops.scale(1)
+    assert "timed out" not in failure.value.detail

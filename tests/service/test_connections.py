@@ -200,3 +200,10 @@ def test_tls(start_server, tmp_path):
             assert np.array_equal(ops.scale(x, scale=factor), factor * x)
     with Client(server.url, retries=0) as ops, pytest.raises(ConnectionFailedError, match="CERTIF"):
         ops.gelu(1)
+
+
+def test_a_bad_path_with_a_long_body_is_refused_quietly(server):
+    with raw_connection(server, head("/ops/gelü", 70_000).ljust(1 << 16)) as connection:
+        assert raw_reply(connection)[0] == 400
+    server.wait_for_log(server.http.get("/ops").headers["x-request-id"])
+    assert "AttributeError" not in server.log

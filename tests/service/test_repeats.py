@@ -104,3 +104,15 @@ def test_a_repeat_is_not_for_another_key():
         ):
             assert_problem(own.step({"authorization": f"Bearer {key}"}), status, code)
         assert own.values() == {"w": [5]}
+
+
+def test_a_repeat_that_must_be_checked_afresh_holds_its_result_once():
+    """One result fits the budget, and two do not."""
+    with Server("--max-inflight-bytes", "6MiB") as server:
+        space = Space(server)
+        space.put(x=[[1]] * 1000, w=[1] * 1000)
+        graph = {"workspace": space.id, "nodes": [PRODUCT], "outputs": ["y"]}
+        for more in ({}, {}, {}, {"other": [1]}, {}):
+            if more:
+                space.put(**more)
+            assert server.http.post("/graph", json=graph).status_code == 200

@@ -31,7 +31,11 @@ class Proxy:
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
     def _relay(self, client):
-        with client, socket.create_connection(self._upstream) as server:
+        with (
+            contextlib.suppress(ConnectionResetError),
+            client,
+            socket.create_connection(self._upstream) as server,
+        ):
             from_client, from_server = client.makefile("rb"), server.makefile("rb")
             while request := _read_message(from_client):
                 self.requests.append(request)

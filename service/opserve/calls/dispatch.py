@@ -39,20 +39,18 @@ def reply_fields(attrs: object, outcome: Outcome, space: OpenWorkspace | None) -
 
 class Dispatcher:
     def __init__(self, pool: Pool, workspaces: Workspaces, settings: Settings) -> None:
-        self._pool = pool
-        self._workspaces = workspaces
+        self.pool = pool
+        self.workspaces = workspaces
         self._settings = settings
 
     async def run(self, call: Call, caller: Caller, check_reply: CheckReply) -> Result:
         options = call.options
-        self._pool.check_device(options.device)
+        self.pool.check_device(options.device)
         async with Deadline(options.timeout):
             if options.workspace is None:
                 prepared = await self._prepare(call, {}, caller, check_reply)
                 return await self._submit(call, prepared, caller, None)
-            async with self._workspaces.open(
-                options.workspace, caller, options.if_version
-            ) as space:
+            async with self.workspaces.open(options.workspace, caller, options.if_version) as space:
                 return await self.run_in(space, call, caller, check_reply)
 
     async def run_in(
@@ -100,6 +98,6 @@ class Dispatcher:
         placement = space.placement if space else Placement(call.options.device)
         places = {value: caller.arena.share(array) for value, array in outputs.items()}
         ticket = Ticket(job, placement, caller.arena, caller.owner, inputs, places, cost)
-        outcome = await caller.submit(self._pool, ticket)
+        outcome = await caller.submit(self.pool, ticket)
         named = {name: outputs[value] for name, value in call.outputs.items()}
         return Result(named, outcome, space, job, ticket)

@@ -48,7 +48,7 @@ class OpenWorkspace:
 
     @property
     def access(self) -> jobs.Access:
-        layout = self.state.layout if self.state and self.state.tensors is not None else None
+        layout = self.state.layout if self.state else None
         return jobs.Access(self.id, self.caller.request_id, self.if_version, layout)
 
     @property

@@ -45,11 +45,8 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
     sent = formats.request_format(exchange.header(b"content-type"))
     wanted = formats.reply_format(exchange.header(b"accept"), sent)
     arrival = Arrival.of(exchange, await read_body(exchange, caller.arena), sent, wanted)
-    if repeat := service.repeats.get(arrival.key):
-        reply = await repeat.answer(arrival, exchange, caller, service.pool, service.workspaces)
-        if reply:
-            return reply
-        service.repeats.discard(arrival.key)
+    if (repeat := service.repeats.get(arrival.key)) and not repeat.is_stale:
+        return await repeat.answer(arrival, exchange, caller)
     request, call = await read(service, exchange, caller.arena, arrival.body.view, sent)
     encoding = call.options.encoding
     as_lists = encoding == "list" if encoding else request.all_lists

@@ -81,7 +81,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._progress: object = None
         self._quiet_ticks = 0
-        self._timer = self.loop.call_later(self.client_timeout / _TICKS, self._watch)
+        self._tick = min(self.client_timeout, self.timeout_keep_alive) / _TICKS
+        self._timer = self.loop.call_later(self._tick, self._watch)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.abandon()
@@ -123,8 +124,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._phase, self._head_bytes = "body", 0
             super().on_headers_complete()
+            self._phase, self._head_bytes = "body", 0
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -229,7 +230,7 @@ class Connection(HttpToolsProtocol):
         return unsent
 
     def _watch(self) -> None:
-        self._timer = self.loop.call_later(self.client_timeout / _TICKS, self._watch)
+        self._timer = self.loop.call_later(self._tick, self._watch)
         is_handling = self._active is not None and not self._active.response_complete
         progress: object
         if self.transport.get_write_buffer_size():
@@ -243,7 +244,7 @@ class Connection(HttpToolsProtocol):
         self._progress = progress
         is_idle = progress == ("nothing", self._active)
         patience = self.timeout_keep_alive if is_idle else self.client_timeout
-        if self._quiet_ticks >= _TICKS * patience / self.client_timeout:
+        if self._quiet_ticks * self._tick >= patience:
             self._cut_off(is_handling=is_handling)
 
     def _cut_off(self, *, is_handling: bool) -> None:

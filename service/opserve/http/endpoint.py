@@ -28,7 +28,7 @@ class Service:
         self.pool = pool
         self.workspaces = Workspaces(pool, settings.max_workspaces)
         self.dispatcher = Dispatcher(pool, self.workspaces, settings)
-        self.repeats = Repeats()
+        self.repeats = Repeats(self.dispatcher)
         self.accepted = 0  # calls in progress
         self.is_draining = False
 

@@ -7,6 +7,7 @@ are checked and planned alike. So a repeat goes from its body straight to a work
 import pickle
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +15,14 @@ import numpy as np
 from opserve.calls.call import Call
 from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.dispatch import Result, reply_fields
-from opserve.calls.workspaces import OpenWorkspace, Workspaces
+from opserve.calls.dispatch import Dispatcher, Result, reply_fields
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.formats import Replier, server_timing
 from opserve.memory import Block
-from opserve.pool.base import Pool
 from opserve.pool.ticket import Outcome, Ticket
 from opserve.worker.jobs import Access, Job
 from opserve_client.wire import arrow_decode, arrow_encode
-from opserve_client.wire.message import ARROW_STREAM, JSON, Message
+from opserve_client.wire.message import ARROW_STREAM, JSON, Array, Message, Ref
 from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import NUMPY_DTYPES, spec_of
 
@@ -56,10 +55,17 @@ class Arrival(NamedTuple):
 
 
 class Repeat:
-    def __init__(self, call: Call, result: Result, body: Block, replier: Replier) -> None:
-        self._options, self._attrs = call.options, call.attrs_as_used()
+    def __init__(
+        self, dispatcher: Dispatcher, call: Call, result: Result, body: Block, replier: Replier
+    ) -> None:
+        self.is_stale = False  # its workspace's tensors have changed shape
+        self._dispatcher = dispatcher
+        refs = {name: t for name, t in call.tensors.items() if isinstance(t, Ref)}
+        self._call, self._attrs = replace(call, tensors=refs), call.attrs_as_used()
+        self._shapes = {n: t.shape for n, t in call.tensors.items() if not isinstance(t, Ref)}
         self._run, ticket = result.job, result.ticket
-        self._job: Job = pickle.dumps(self._run) if call.graph.is_single_op else self._run
+        is_plain_op = call.graph.is_single_op and not result.workspace
+        self._job: Job = pickle.dumps(self._run) if is_plain_op else self._run
         self._placement, self._cost = ticket.placement, ticket.cost
         self._inputs = [
             (name, at - body.offset, size, dtype)
@@ -70,63 +76,73 @@ class Repeat:
             (call.outputs[n], s.nbytes, s.size, s.dtype) for n, s in self._specs.items()
         ]
         self._format = replier.media_type, replier.layout, replier.as_lists
-        self._has_fixed_head = replier.media_type == ARROW_STREAM and not result.workspace
-        self._heads: dict[tuple[str, str], bytes] = {}  # by device and back end
+        self._heads: dict[tuple[str, str], bytes] = {}  # of Arrow replies, by device and back end
 
-    async def answer(
-        self, arrival: Arrival, exchange: Exchange, caller: Caller, pool: Pool, spaces: Workspaces
-    ) -> Reply | None:
-        """None, with nothing done, if its workspace's tensors have changed shape since."""
-        options, arena, body = self._options, caller.arena, arrival.body
-        pool.check_device(options.device)
+    async def answer(self, arrival: Arrival, exchange: Exchange, caller: Caller) -> Reply:
+        options = self._call.options
+        self._dispatcher.pool.check_device(options.device)
+        exchange.end_stage("decode")
+        if self._run.access:
+            return await self._answer_in_workspace(self._run.access, arrival, exchange, caller)
+        async with Deadline(options.timeout):
+            data, outcome = await self._submit(self._job, arrival.body, caller)
+        exchange.record_work(outcome)
+        if head := self._heads.get(place := (outcome.device, outcome.backend)):
+            stream = arrow_encode.whole_stream(head, data)
+            return Reply(stream, ARROW_STREAM, 200, server_timing(exchange))
+        arrays, fields = self._arrays(data), reply_fields(self._attrs, outcome, None)
+        if self._format[0] == ARROW_STREAM and 0 < len(arrays) <= arrow_encode.MAX_KNOWN_COLUMNS:
+            self._heads[place] = arrow_encode.whole_head(arrays, fields)
+        return await Replier(*self._format, caller.arena).encode(arrays, fields, exchange)
+
+    async def _answer_in_workspace(
+        self, checked: Access, arrival: Arrival, exchange: Exchange, caller: Caller
+    ) -> Reply:
+        options, replier = self._call.options, Replier(*self._format, caller.arena)
+        version = options.if_version if arrival.if_version is None else arrival.if_version
+        opened = self._dispatcher.workspaces.open(checked.workspace, caller, version)
+        async with Deadline(options.timeout), opened as space:
+            if is_current := (access := space.access).layout == checked.layout:
+                job = self._run._replace(access=access)
+                data, outcome = await self._submit(job, arrival.body, caller)
+                space.update(outcome.answer)
+                arrays, is_current = self._arrays(data), not outcome.answer.is_stale
+            if not is_current:  # it is checked afresh, in the same turn
+                self.is_stale = True
+                call = self._call_on(arrival.body)
+                arrays, outcome, *_ = await self._dispatcher.run_in(
+                    space, call, caller, replier.check
+                )
+        exchange.record_work(outcome)
+        return await replier.encode(arrays, reply_fields(self._attrs, outcome, space), exchange)
+
+    async def _submit(
+        self, job: Job, body: Block, caller: Caller
+    ) -> tuple[list[memoryview], Outcome]:
+        arena, inputs, outputs, data = caller.arena, {}, {}, []
         if self._format[0] == JSON:
             Replier(*self._format, arena).check(self._specs)
-        inputs, outputs, data = {}, {}, []
         for name, at, size, dtype in self._inputs:
             inputs[name] = body.buffer, body.offset + at, size, dtype
         for name, nbytes, size, dtype in self._outputs:
             buffer, at, view = arena.take(nbytes)
             outputs[name] = buffer, at, size, dtype
             data.append(view)
-        exchange.end_stage("decode")
-        ticket = Ticket(
-            self._job, self._placement, arena, caller.owner, inputs, outputs, self._cost
-        )
-        space = None
-        async with Deadline(options.timeout):
-            if (access := self._run.access) is None:
-                outcome = await caller.submit(pool, ticket)
-            else:
-                version = options.if_version if arrival.if_version is None else arrival.if_version
-                now = Access(access.workspace, caller.request_id, version, access.layout)
-                ticket.job = self._run._replace(access=now)
-                async with spaces.open(access.workspace, caller, version) as space:
-                    outcome = await caller.submit(pool, ticket)
-                    space.update(outcome.answer)
-        if outcome.answer.is_stale:
-            return None
-        exchange.record_work(outcome)
-        if head := self._heads.get((outcome.device, outcome.backend)):
-            body_out = arrow_encode.whole_stream(head, data)
-            return Reply(body_out, ARROW_STREAM, 200, server_timing(exchange))
-        return await self._encode(data, outcome, space, exchange, Replier(*self._format, arena))
+        ticket = Ticket(job, self._placement, arena, caller.owner, inputs, outputs, self._cost)
+        return data, await caller.submit(self._dispatcher.pool, ticket)
 
-    async def _encode(
-        self,
-        data: list[memoryview],
-        outcome: Outcome,
-        space: OpenWorkspace | None,
-        exchange: Exchange,
-        replier: Replier,
-    ) -> Reply:
-        arrays = {
+    def _arrays(self, data: list[memoryview]) -> dict[str, Array]:
+        return {
             name: np.ndarray(shape, NUMPY_DTYPES[dtype], view)
             for (name, (dtype, shape)), view in zip(self._specs.items(), data, strict=True)
         }
-        fields = reply_fields(self._attrs, outcome, space)
-        if self._has_fixed_head and 0 < len(arrays) <= arrow_encode.MAX_KNOWN_COLUMNS:
-            self._heads[outcome.device, outcome.backend] = arrow_encode.whole_head(arrays, fields)
-        return await replier.encode(arrays, fields, exchange)
+
+    def _call_on(self, body: Block) -> Call:
+        arrays: dict[str, Array] = {
+            name: np.ndarray(self._shapes[name], NUMPY_DTYPES[dtype], body.view, at)
+            for name, at, _, dtype in self._inputs
+        }
+        return replace(self._call, tensors={**arrays, **self._call.tensors})
 
 
 def _is_decided_by_key(arrival: Arrival, request: Message, call: Call, result: Result) -> bool:
@@ -144,8 +160,9 @@ def _is_decided_by_key(arrival: Arrival, request: Message, call: Call, result: R
 
 
 class Repeats(Cache[Repeat]):
-    def __init__(self) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__(REMEMBERED_BYTES)
+        self._dispatcher = dispatcher
         self._seen: set[int] = set()
 
     def remember(
@@ -159,5 +176,6 @@ class Repeats(Cache[Repeat]):
                 self._seen.clear()
             self._seen.add(mark)
         elif _is_decided_by_key(arrival, request, call, result):
-            repeat = Repeat(call, result, arrival.body, replier)
+            repeat = Repeat(self._dispatcher, call, result, arrival.body, replier)
+            self.discard(arrival.key)
             self.put(arrival.key, repeat, _ENTRY_BYTES + len(arrival.description))

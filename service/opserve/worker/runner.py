@@ -30,15 +30,18 @@ def _attrs(op: str, pickled: bytes) -> Attrs:
     return OPS[op].attrs.model_validate(pickle.loads(pickled))
 
 
+def _attrs_of(graph: Graph, job: jobs.Run) -> list[Attrs]:
+    return [_attrs(node.op, values) for node, values in zip(graph.nodes, job.attrs, strict=True)]
+
+
 def _checked(job: jobs.Run) -> tuple[jobs.Run, list[Attrs], Program]:
-    known = _programs.get(job.structure)
-    graph, specs = (known[0], {}) if known else pickle.loads(job.structure)
-    attrs = [_attrs(node.op, values) for node, values in zip(graph.nodes, job.attrs, strict=True)]
-    if known:
-        return job, attrs, known[1]
-    program = check(graph, attrs, specs)
-    _programs.put(job.structure, (graph, program), cache_weight(graph, program))
-    return job, attrs, program
+    if known := _programs.get(job.structure):
+        graph, program = known
+    else:
+        graph, specs = pickle.loads(job.structure)
+        program = check(graph, _attrs_of(graph, job), specs)
+        _programs.put(job.structure, (graph, program), cache_weight(graph, program))
+    return job, _attrs_of(graph, job), program
 
 
 @functools.lru_cache(maxsize=512)

@@ -61,7 +61,7 @@ class LlvmBackend(CpuBackend):
     def _multiply_thin(
         self, narrow: HostArray, wide: HostArray, out: HostArray, by_rows: bool
     ) -> None:
-        if out.shape[1] == 1 and min(narrow.shape) >= matvec.COLUMNS:
+        if out.shape[1] == 1 and min(narrow.shape) >= matvec.LEAST_SIDE:
             out[:, 0] = matvec.multiply(narrow, wide.ravel(), self.threads, by_rows=by_rows)
         else:
             super()._multiply_thin(narrow, wide, out, by_rows)

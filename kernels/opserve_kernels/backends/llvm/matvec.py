@@ -12,6 +12,7 @@ from opserve_kernels.backends.llvm.vectors import TYPES, splat
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray, address_of
 
 ROWS, COLUMNS = 4, 16  # in one turn of the inner loop
+LEAST_SIDE = 256  # so that the edges, which NumPy does, are a small share
 _WIDE, _WORDS = f"<{COLUMNS} x float>", f"<{COLUMNS} x i32>"
 _LOOP = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 6)
 
@@ -100,8 +101,8 @@ def _compile(dtype: str, by_rows: bool) -> Compiled:
 
 
 def multiply(matrix: HostArray, vector: HostArray, threads: int, *, by_rows: bool) -> HostArray:
-    """matrix·vector, or matrixᵀ·vector without `by_rows`. The matrix is row-major and at least
-    ROWS by COLUMNS. The vector and the result are float32."""
+    """matrix·vector, or matrixᵀ·vector without `by_rows`. The matrix is row-major, with sides of
+    at least LEAST_SIDE. The vector and the result are float32."""
     compiled = _compile(DTYPE_NAMES[matrix.dtype], by_rows)
     loop = _LOOP(compiled.address)
     height, width = matrix.shape
