@@ -37,14 +37,12 @@ class Relay:
             connect(address)
             nodes = ray.nodes()  # type: ignore[no-untyped-call]
             cluster = next(node for node, is_head in count(nodes, _HEAD).items() if is_head)
-            if cluster == last_cluster:
+            if cluster == last_cluster or KEEPER in ray.util.list_named_actors():
                 keeper = self._await_keeper()
             else:
                 options = {**ACTOR_OPTIONS, "num_cpus": 0, "resources": {_HEAD: 0.001}}
                 kind: Any = ray.remote(Keeper).options(name=KEEPER, **options)
                 keeper = kind.remote(secrets.token_bytes(32), messages.Plan(*plan))
-                if not ray.wait([keeper.version.remote()], timeout=2 * _HUNG_SECONDS)[0]:
-                    keeper = self._await_keeper()  # it was there already, and has hung
             if (theirs := ray.get(keeper.version.remote())) != version:
                 raise StartError(
                     f"the pool at {address} runs opserve {theirs}, and this is {version}; "

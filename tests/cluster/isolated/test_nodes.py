@@ -119,7 +119,9 @@ def test_a_call_is_not_blamed_for_the_workers_of_a_stopped_pool(cluster, fronts)
     assert outcome(fronts[0].http.post("/ops/gelu", json=GELU)) == UNAVAILABLE
 
 
-def test_workers_get_the_cores_of_a_node_that_joins_after_the_pool_is_made(cluster):
+def test_workers_get_the_cores_of_a_node_that_joins_after_the_pool_is_made(cluster, fronts):
+    for front in fronts:  # or one of them might make the pool
+        front.stop()
     for node in cluster.nodes:
         node.kill()
     cluster.add_head(cpus=0)
@@ -129,3 +131,11 @@ def test_workers_get_the_cores_of_a_node_that_joins_after_the_pool_is_made(clust
         cluster.add_node(cpus=2)
         with starting.result() as front:
             assert f"{min(2, usable_cores())} thread" in front.banner
+
+
+def test_a_new_front_end_replaces_a_keeper_that_hung_before_it_came(cluster):
+    (keeper,) = keepers(cluster.nodes[-2])
+    keeper.suspend()
+    with front_end(cluster, "--cpu-workers", 1) as front:
+        wait_for_readiness(front, 200)
+    assert not keeper.is_running()
