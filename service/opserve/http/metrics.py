@@ -1,23 +1,35 @@
 """Prometheus metrics. Every label comes from a fixed set, so callers cannot add series."""
 
 import functools
+import time
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
-    Histogram,
     Metric,
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from opserve.http.exchange import Exchange
 from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 
-_BUCKETS = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]
+_BUCKETS = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
+
+
+class _Durations:
+    """The library's histograms lock and search slowly, and each call would update six."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BUCKETS) + 1)
+        self.total = 0.0
+        self.created = time.time()
 
 
 class Metrics:
@@ -28,16 +40,9 @@ class Metrics:
         requests = Counter(
             "opserve_requests", "Requests that ended.", ["route", "op", "status"], registry=registry
         )
-        seconds = Histogram(
-            "opserve_request_seconds",
-            "Time in each stage of the calls that reached a worker.",
-            ["stage"],
-            buckets=_BUCKETS,
-            registry=registry,
-        )
         moved = Counter("opserve_body_bytes", "Bytes of bodies.", ["direction"], registry=registry)
         self._requests = functools.cache(requests.labels)
-        self._seconds = functools.cache(seconds.labels)
+        self._stages: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._bytes_in, self._bytes_out = moved.labels("in"), moved.labels("out")
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -47,11 +52,26 @@ class Metrics:
         self._bytes_in.inc(exchange.bytes_in)
         self._bytes_out.inc(exchange.bytes_out)
         if "compute" in exchange.stages:
-            self._seconds("total").observe(seconds)
-            for stage, duration in exchange.stages.items():
-                self._seconds(stage).observe(duration)
+            for stage, duration in (("total", seconds), *exchange.stages.items()):
+                durations = self._stages[stage]
+                durations.counts[bisect_left(_BUCKETS, duration)] += 1
+                durations.total += duration
+
+    def _histogram(self) -> Metric:
+        name, text = (
+            "opserve_request_seconds",
+            "Time in each stage of the calls that reached a worker.",
+        )
+        family = HistogramMetricFamily(name, text, labels=["stage"])
+        bounds = [*map(str, _BUCKETS), "+Inf"]
+        for stage, durations in self._stages.items():
+            buckets = zip(bounds, accumulate(durations.counts), strict=True)
+            family.add_metric([stage], list(buckets), durations.total)
+            family.add_sample(f"{name}_created", {"stage": stage}, durations.created)
+        return family
 
     def collect(self) -> Iterator[Metric]:
+        yield self._histogram()
         memory = self._memory
         yield GaugeMetricFamily("opserve_inflight_bytes", "Held by calls.", memory.inflight)
         yield GaugeMetricFamily("opserve_inflight_limit_bytes", "The most they may.", memory.budget)
