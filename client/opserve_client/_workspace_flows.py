@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import safetensors.numpy
 
 from opserve_client import _errors as errors
 from opserve_client._arrays import as_tensors
+from opserve_client._files import replacing
 from opserve_client._graph import GraphRun
 from opserve_client._protocol import (
     Ask,
@@ -134,10 +134,8 @@ class WorkspaceFlows:
                 tensors = yield from self.fetch(None)
             else:
                 tensors |= yield from self.fetch(names, description["version"])
-        target = Path(path)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            safetensors.numpy.save_file(tensors, Path(folder, target.name))
-            Path(folder, target.name).replace(target)
+        with replacing(Path(path)) as scratch:
+            safetensors.numpy.save_file(tensors, scratch)
 
     def load(self, path: str | os.PathLike[str]) -> Flow[None]:
         try:

@@ -133,3 +133,13 @@ def test_the_async_workspace(server, tmp_path):
         {"w": [5, 10]},
         8,
     )
+
+
+def test_saving_keeps_a_files_mode(ops, tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.touch()
+    path.chmod(0o664)
+    with ops.workspace() as workspace:
+        workspace["w"] = [1]
+        workspace.save(path)
+    assert path.stat().st_mode & 0o777 == 0o664

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import ml_dtypes
@@ -195,3 +196,13 @@ def test_a_damaged_body_is_a_400(server, media_type):
     for content in (b"", b"{}", body[:40], body[:-20], body + body[:64], not_json):
         response = server.http.post(DOUBLE, content=content, headers={"content-type": media_type})
         assert_problem(response, 400, "malformed_body")
+
+
+@pytest.mark.parametrize("spread", [1, 1000], ids=["dense", "mostly zeros"])
+def test_a_gzipped_body_comes_whole_however_far_it_expands(server, spread):
+    x = np.zeros(1 << 20, "f4")
+    x[::spread] = np.random.default_rng(0).random(len(x[::spread]))
+    headers = {"content-type": STREAM, "content-encoding": "gzip"}
+    body = gzip.compress(ipc(whole_table({"x": x})), 1)
+    arrays, _ = read_whole(server.http.post("/ops/scale?scale=2", content=body, headers=headers))
+    assert np.array_equal(arrays["out"], 2 * x)

@@ -72,10 +72,9 @@ class CpuBackend(Backend):
         if step.inner == 1:
             self._outer_product(a, b, out)
             return
-        left, right = a.reshape(step.reads[0].shape), b.reshape(step.reads[1].shape)
         left, right = (
-            left.T if step.transposed[0] else left,
-            right.T if step.transposed[1] else right,
+            array.reshape(tensor.shape).T if transposed else array.reshape(tensor.shape)
+            for array, tensor, transposed in zip((a, b), step.reads, step.transposed, strict=True)
         )
         if step.out.dtype in HALVES:
             wide = self.empty("float32", out.size)

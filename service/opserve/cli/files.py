@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 import tokenize
 import zipfile
 import zlib
@@ -16,6 +15,7 @@ import pyarrow.parquet
 import safetensors.numpy
 
 from opserve.cli.main import CommandError
+from opserve_client import _files
 from opserve_client.wire import arrow_encode
 from opserve_client.wire.arrow_columns import column_to_array
 from opserve_client.wire.arrow_decode import WHOLE_KEY
@@ -176,15 +176,8 @@ class TensorFile:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file, in a folder of its own, which becomes `path` only if all goes well."""
-    target = path.resolve()
-    with _blaming(path, "write"), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        scratch = Path(folder, path.name)
-        scratch.touch()
-        mode = (target if target.exists() else scratch).stat().st_mode  # a writer may set its own
+    with _blaming(path, "write"), _files.replacing(path) as scratch:
         yield scratch
-        scratch.chmod(mode)
-        scratch.replace(target)
 
 
 def check_can_write(path: Path, names: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Read a request's body into shared memory, within the limits."""
 
+import functools
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from opserve.problems import ProblemError, too_large
 from opserve_kernels.errors import quote
 
 _PIECE = 1 << 20
+_MOST_KEPT_RATIO = 8
 _ANY_HEADER = 32 + zlib.MAX_WBITS  # gzip's or zlib's
 
 
@@ -22,8 +24,9 @@ async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> Bl
         raise ProblemError("unsupported_media_type", detail)
     if b"transfer-encoding" in exchange.headers:
         pieces = await _read_chunks(exchange, arena)
-        is_long = sum(map(len, pieces)) > _PIECE
-        body = await run_work(arena, lambda: _join(pieces, arena, aligned_at), is_long=is_long)
+        length = sum(map(len, pieces))
+        join = functools.partial(_join, _used_up(pieces), length, arena, aligned_at)
+        body = await run_work(arena, join, is_long=length > _PIECE)
     else:
         length = int(exchange.headers.get(b"content-length", b"").lstrip(b"0") or 0)
         _check_length(length, arena)
@@ -31,10 +34,8 @@ async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> Bl
         await exchange.connection.read_into(body.view)
     exchange.bytes_in = len(body.view)
     if coding not in ("", "identity"):
-        packed = body.view
-        body = await run_work(
-            arena, lambda: _join(deque(_inflate(packed, arena)), arena, aligned_at), is_long=True
-        )
+        expand = functools.partial(_expand, body.view, arena, aligned_at)
+        body = await run_work(arena, expand, is_long=True)
     exchange.end_stage("receive")
     return body
 
@@ -63,28 +64,44 @@ async def _read_chunks(exchange: Exchange, arena: Arena) -> deque[bytes]:
     return pieces
 
 
-def _join(pieces: deque[bytes], arena: Arena, aligned_at: int) -> Block:
+def _used_up(pieces: deque[bytes]) -> Iterator[bytes]:
+    while pieces:
+        yield pieces.popleft()
+
+
+def _join(pieces: Iterator[bytes], length: int, arena: Arena, aligned_at: int) -> Block:
     """Each piece is freed as it is copied, so its reservation passes to the whole."""
-    length = sum(map(len, pieces))
     arena.reserve(-length)
     body = _allocate(length, arena, aligned_at)
     filled = 0
-    while pieces:
-        piece = pieces.popleft()
+    for piece in pieces:
         body.view[filled : filled + len(piece)] = piece
         filled += len(piece)
     return body
 
 
-def _inflate(packed: memoryview, arena: Arena) -> Iterator[bytes]:
-    inflater, length = zlib.decompressobj(_ANY_HEADER), 0
+def _expand(packed: memoryview, arena: Arena, aligned_at: int) -> Block:
+    """A body that expands very far is first only measured, which is quick for such data. So a bomb
+    is refused without filling memory."""
+    kept: deque[bytes] = deque()
+    length, most_kept = 0, _MOST_KEPT_RATIO * len(packed)
+    for piece in _inflate(packed):
+        length += len(piece)
+        arena.check_expanded(length)
+        arena.reserve(len(piece))
+        if length <= most_kept:
+            kept.append(piece)
+    if length > most_kept:
+        kept.clear()
+    return _join(_used_up(kept) if kept else _inflate(packed), length, arena, aligned_at)
+
+
+def _inflate(packed: memoryview) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(_ANY_HEADER)
     try:
         for start in range(0, len(packed), _PIECE // 16):
             pending: bytes | memoryview = packed[start : start + _PIECE // 16]
             while piece := inflater.decompress(pending, _PIECE):
-                length += len(piece)
-                arena.check_expanded(length)
-                arena.reserve(len(piece))
                 yield piece
                 pending = inflater.unconsumed_tail
             if inflater.unused_data:

@@ -91,8 +91,7 @@ class LlvmBackend(CpuBackend):
             bypass_cache = bypass_cache and start % 16 == 0 and start not in arrays
             arrays += (driver.WRITE, result.itemsize, start, 0)
         compiled = compile_kernel(kernel, bypass_cache)
-        _launch, address = _words([0, size, SHARE, compiled.address, len(arrays) // 4, *arrays])
-        threads = min(
-            self.threads, size // (LIGHT_ELEMENTS_PER_THREAD if is_light else ELEMENTS_PER_THREAD)
-        )
-        TEAM.run(threads, functools.partial(self._drive, address, scalars))
+        launch = _words([0, size, SHARE, compiled.address, len(arrays) // 4, *arrays])
+        least = LIGHT_ELEMENTS_PER_THREAD if is_light else ELEMENTS_PER_THREAD
+        drive = functools.partial(self._drive, launch[1], scalars)
+        TEAM.run(min(self.threads, size // least), drive)
