@@ -24,14 +24,11 @@ class Cache(Generic[T]):
             self._entries.move_to_end(key)
             return entry[0]
 
-    def discard(self, key: Hashable) -> None:
-        with self._lock:
-            if entry := self._entries.pop(key, None):
-                self._room += entry[1]
-
     def put(self, key: Hashable, value: T, weight: int = 1) -> None:
         with self._lock:
-            if weight <= self._capacity and key not in self._entries:
+            if replaced := self._entries.pop(key, None):
+                self._room += replaced[1]
+            if weight <= self._capacity:
                 self._entries[key] = value, weight
                 self._room -= weight
             while self._room < 0:

@@ -177,5 +177,4 @@ class Repeats(Cache[Repeat]):
             self._seen.add(mark)
         elif _is_decided_by_key(arrival, request, call, result):
             repeat = Repeat(self._dispatcher, call, result, arrival.body, replier)
-            self.discard(arrival.key)
             self.put(arrival.key, repeat, _ENTRY_BYTES + len(arrival.description))

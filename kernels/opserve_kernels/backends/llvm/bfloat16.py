@@ -14,11 +14,16 @@ _BOTH = f"{_ALL}i32> {vector_of('i32', list(range(LANES)))}"
 _FIRST = f"{_WORDS} {vector_of('i32', list(range(LANES // 2)))}"
 _SECOND = f"{_WORDS} {vector_of('i32', list(range(LANES // 2, LANES)))}"
 
-# In these templates {0} is the argument, and {v} the result.
-_WIDEN = f"""\
-{{v}}.wide = zext {_SHORTS} {{0}} to {_INTS}
-{{v}}.bits = shl {_INTS} {{v}}.wide, splat (i32 16)
-{{v}} = bitcast {_INTS} {{v}}.bits to {_FLOATS}"""
+
+def widening(lanes: int) -> str:
+    """In this template and those below, {0} is the argument and {v} the result."""
+    ints = f"<{lanes} x i32>"
+    return f"""\
+{{v}}.wide = zext <{lanes} x i16> {{0}} to {ints}
+{{v}}.bits = shl {ints} {{v}}.wide, splat (i32 16)
+{{v}} = bitcast {ints} {{v}}.bits to <{lanes} x float>"""
+
+
 _WIDEN_PAIRED = f"""\
 {{v}}.words = bitcast {_SHORTS} {{0}} to {_WORDS}
 {{v}}.even = shl {_WORDS} {{v}}.words, splat (i32 16)
@@ -77,4 +82,4 @@ def conversions(kernel: Kernel) -> dict[tuple[str, str], str]:
             ("uint8", "int32"): _WIDEN_BYTES_PAIRED,
             ("float32", "bfloat16"): _ROUND_PAIRED,
         }
-    return {("bfloat16", "float32"): _WIDEN, ("float32", "bfloat16"): _ROUND}
+    return {("bfloat16", "float32"): widening(LANES), ("float32", "bfloat16"): _ROUND}

@@ -7,13 +7,14 @@ import functools
 import numpy as np
 
 from opserve_kernels.backends import blas
+from opserve_kernels.backends.llvm import bfloat16
 from opserve_kernels.backends.llvm.jit import Compiled
 from opserve_kernels.backends.llvm.vectors import TYPES, splat
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray, address_of
 
 ROWS, COLUMNS = 4, 16  # in one turn of the inner loop
 LEAST_SIDE = 256  # so that the edges, which NumPy does, are a small share
-_WIDE, _WORDS = f"<{COLUMNS} x float>", f"<{COLUMNS} x i32>"
+_WIDE = f"<{COLUMNS} x float>"
 _LOOP = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 6)
 
 
@@ -27,12 +28,7 @@ def _load_row(row: int, dtype: str) -> list[str]:
     ]
     if dtype == "float16":
         return [*lines, f"{name} = fpext {stored} {name}.raw to {_WIDE}"]
-    return [
-        *lines,
-        f"{name}.low = zext {stored} {name}.raw to {_WORDS}",
-        f"{name}.bits = shl {_WORDS} {name}.low, splat (i32 16)",
-        f"{name} = bitcast {_WORDS} {name}.bits to {_WIDE}",
-    ]
+    return lines + bfloat16.widening(COLUMNS).format(f"{name}.raw", v=name).splitlines()
 
 
 def _fma(*arguments: str) -> str:
