@@ -118,11 +118,18 @@ class Client(_Base, SyncMethods):
         )
 
     def put(
-        self, name: str, source: stored_flows.Source, *, timeout: float | None = None
+        self,
+        name: str,
+        source: stored_flows.Source,
+        *,
+        batch: bool = False,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
         """Store an ONNX file, given as a path or as bytes, or a graph as an op. This replaces any
-        stored op of that name. Returns its description."""
-        flow = stored_flows.put(self._session, name, stored_flows.read_source(source), timeout)
+        stored op of that name. Returns its description. `batch` says that the rows of the first
+        axis are independent, so that calls which wait together may run as one."""
+        contents = stored_flows.read_source(source)
+        flow = stored_flows.put(self._session, name, contents, timeout, batch=batch)
         return self._transport.run(flow)
 
     def delete(self, name: str) -> None:
@@ -142,10 +149,15 @@ class Client(_Base, SyncMethods):
         flow = workspace_flows.create(self._session, device or self._device, ttl)
         return Workspace(self._transport.run(flow), self._transport)
 
-    def open_workspace(self, workspace_id: str) -> Workspace:
-        """Use a workspace that was made earlier, with the same API key."""
-        flow = workspace_flows.attach(self._session, workspace_id)
+    def open_workspace(self, workspace_id: str, *, restore: bool = False) -> Workspace:
+        """Use a workspace that was made earlier, with the same API key. With `restore`, one that
+        was lost is brought back from its checkpoint."""
+        flow = workspace_flows.attach(self._session, workspace_id, restore=restore)
         return Workspace(self._transport.run(flow), self._transport)
+
+    def workspaces(self) -> list[dict[str, Any]]:
+        """Describe the caller's workspaces, or for an admin everyone's."""
+        return self._transport.run(workspace_flows.describe_all(self._session))
 
     def close(self) -> None:
         self._transport.close()
@@ -194,10 +206,16 @@ class AsyncClient(_Base, AsyncMethods):
         return await self._transport.run(self._graph_flow(run, device, timeout))
 
     async def put(
-        self, name: str, source: stored_flows.Source, *, timeout: float | None = None
+        self,
+        name: str,
+        source: stored_flows.Source,
+        *,
+        batch: bool = False,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
         contents = await asyncio.to_thread(stored_flows.read_source, source)
-        return await self._transport.run(stored_flows.put(self._session, name, contents, timeout))
+        flow = stored_flows.put(self._session, name, contents, timeout, batch=batch)
+        return await self._transport.run(flow)
 
     async def delete(self, name: str) -> None:
         await self._transport.run(stored_flows.delete(self._session, name))
@@ -214,9 +232,12 @@ class AsyncClient(_Base, AsyncMethods):
         flow = workspace_flows.create(self._session, device or self._device, ttl)
         return AsyncWorkspace(await self._transport.run(flow), self._transport)
 
-    async def open_workspace(self, workspace_id: str) -> AsyncWorkspace:
-        flow = workspace_flows.attach(self._session, workspace_id)
+    async def open_workspace(self, workspace_id: str, *, restore: bool = False) -> AsyncWorkspace:
+        flow = workspace_flows.attach(self._session, workspace_id, restore=restore)
         return AsyncWorkspace(await self._transport.run(flow), self._transport)
+
+    async def workspaces(self) -> list[dict[str, Any]]:
+        return await self._transport.run(workspace_flows.describe_all(self._session))
 
     async def close(self) -> None:
         await self._transport.http.aclose()

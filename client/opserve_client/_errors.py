@@ -31,7 +31,10 @@ class AccessError(OpserveError):
 
 
 class WorkspaceGoneError(OpserveError):
-    """The workspace was deleted, has expired, or was lost with its worker."""
+    """The workspace was deleted, has expired, or was lost with its worker. If it has a
+    `checkpoint_version`, its `restore()` brings that version back."""
+
+    checkpoint_version: int | None = None
 
 
 class VersionConflictError(OpserveError):
@@ -69,6 +72,8 @@ def from_problem(problem: Mapping[str, Any], status: int, request_id: str) -> Op
     if isinstance(error, VersionConflictError):
         error.version, error.last_request_id = problem["version"], problem["last_request_id"]
         error.op = problem.get("op")
+    elif isinstance(error, WorkspaceGoneError):
+        error.checkpoint_version = problem.get("checkpoint_version")
     return error
 
 

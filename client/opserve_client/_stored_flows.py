@@ -31,6 +31,8 @@ def put(
     source: Graph | memoryview,
     timeout: float | None,
     workspace: str | None = None,
+    *,
+    batch: bool = False,
 ) -> Flow[dict[str, Any]]:
     if isinstance(source, Graph):
         constants, fields = stored_form(source)
@@ -38,6 +40,7 @@ def put(
         ask = ask._replace(fields={n: v for n, v in ask.fields.items() if n != "encoding"})
     else:
         ask = Ask("PUT", op_path(name), timeout=timeout, file=source)
+    ask = ask._replace(query={"batch": "true"} if batch else {})
     # A second try might undo what another caller has stored since the first.
     response = yield from session.send(ask._replace(method="PUT", can_repeat=False))
     description: dict[str, Any] = read_json(response)

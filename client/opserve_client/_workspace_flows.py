@@ -52,9 +52,24 @@ def create(session: Session, device: str | None, ttl: float | None) -> Flow["Wor
     return WorkspaceFlows(session, read_json(response), is_owned=True)
 
 
-def attach(session: Session, workspace_id: str) -> Flow["WorkspaceFlows"]:
-    response = yield from session.send(Ask("GET", f"/workspaces/{path_segment(workspace_id)}"))
+def attach(session: Session, workspace_id: str, *, restore: bool) -> Flow["WorkspaceFlows"]:
+    path = f"/workspaces/{path_segment(workspace_id)}"
+    try:
+        response = yield from session.send(Ask("GET", path))
+    except errors.WorkspaceGoneError as error:
+        if not restore or error.checkpoint_version is None:
+            raise
+        response = yield from session.send(_restoring(path))
     return WorkspaceFlows(session, read_json(response), is_owned=False)
+
+
+def describe_all(session: Session) -> Flow[list[dict[str, Any]]]:
+    return list(read_json((yield from session.send(Ask("GET", "/workspaces"))))["workspaces"])
+
+
+def _restoring(path: str) -> Ask:
+    """A second try might undo what another caller has changed since the first."""
+    return Ask("POST", f"{path}/restore", can_repeat=False)
 
 
 class WorkspaceFlows:
@@ -89,10 +104,17 @@ class WorkspaceFlows:
                 return response
 
     def describe(self) -> Flow[dict[str, Any]]:
-        description: dict[str, Any] = read_json(
-            (yield from self._session.send(Ask("GET", self._path)))
-        )
-        self.version = description["version"]
+        return self._described_by(Ask("GET", self._path))
+
+    def checkpoint(self) -> Flow[dict[str, Any]]:
+        return self._described_by(Ask("POST", f"{self._path}/checkpoint"))
+
+    def restore(self) -> Flow[dict[str, Any]]:
+        return self._described_by(_restoring(self._path))
+
+    def _described_by(self, ask: Ask) -> Flow[dict[str, Any]]:
+        description: dict[str, Any] = read_json((yield from self._session.send(ask)))
+        self.device, self.version = description["device"], description["version"]
         return description
 
     def update(self, tensors: Mapping[str, TensorLike]) -> Flow[None]:
@@ -150,10 +172,12 @@ class WorkspaceFlows:
         self.version = reply.version or 0
         return reply
 
-    def put(self, name: str, graph: Graph, timeout: float | None) -> Flow[dict[str, Any]]:
+    def put(
+        self, name: str, graph: Graph, timeout: float | None, *, batch: bool
+    ) -> Flow[dict[str, Any]]:
         if not isinstance(graph, Graph):
             raise errors.invalid("graph: expected a Graph; the client's put() stores an ONNX file")
-        return _stored_flows.put(self._session, name, graph, timeout, self.id)
+        return _stored_flows.put(self._session, name, graph, timeout, self.id, batch=batch)
 
     def close(self) -> Flow[None]:
         with contextlib.suppress(errors.WorkspaceGoneError):

@@ -101,9 +101,11 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         """Run a graph that reads and keeps this workspace's tensors."""
         return self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
 
-    def put(self, name: str, graph: Graph, *, timeout: float | None = None) -> dict[str, Any]:
+    def put(
+        self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
+    ) -> dict[str, Any]:
         """Store a graph as an op. The tensors that it reads here are copied, as its weights."""
-        return self._run(self._flows.put(name, graph, timeout))
+        return self._run(self._flows.put(name, graph, timeout, batch=batch))
 
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write one version's tensors to a safetensors file, replacing it whole or not at all."""
@@ -113,6 +115,15 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         """Add or replace the tensors of a safetensors file, or of the shards that an `index.json`
         lists. Returns the file's metadata, which `save` takes."""
         return self._run(_saving.load(self._flows, path))
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Save this version in the service's state folder. Returns what `describe` does, with
+        `checkpoint_version`."""
+        return self._run(self._flows.checkpoint())
+
+    def restore(self) -> dict[str, Any]:
+        """Bring back the last checkpoint, after the workspace was lost. Returns as `checkpoint`."""
+        return self._run(self._flows.restore())
 
     def close(self) -> None:
         """Delete the workspace."""
@@ -157,8 +168,10 @@ class AsyncWorkspace(_Handle):
     ) -> Reply:
         return await self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
 
-    async def put(self, name: str, graph: Graph, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(self._flows.put(name, graph, timeout))
+    async def put(
+        self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
+    ) -> dict[str, Any]:
+        return await self._run(self._flows.put(name, graph, timeout, batch=batch))
 
     async def save(
         self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
@@ -167,6 +180,12 @@ class AsyncWorkspace(_Handle):
 
     async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
         return await self._run(_saving.load(self._flows, path))
+
+    async def checkpoint(self) -> dict[str, Any]:
+        return await self._run(self._flows.checkpoint())
+
+    async def restore(self) -> dict[str, Any]:
+        return await self._run(self._flows.restore())
 
     async def close(self) -> None:
         await self._run(self._flows.close())
