@@ -9,6 +9,10 @@ class OpError(ValueError):
     """A tensor, attribute, shape or graph is wrong. The message names the cause."""
 
 
+class NotANumberError(OpError):
+    """A run that was asked to look for NaNs found one. The message names its node."""
+
+
 class BackendError(RuntimeError):
     """A back end cannot run on this machine. The message says what is missing."""
 

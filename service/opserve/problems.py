@@ -20,6 +20,7 @@ STATUSES = {
     "too_large": 413,
     "unsupported_media_type": 415,
     "invalid_request": 422,
+    "not_a_number": 422,
     "overloaded": 429,
     "internal": 500,
     "unavailable": 503,

@@ -26,13 +26,20 @@ class Executable(ABC):
 
     @abstractmethod
     def run(
-        self, attrs: Sequence[Attrs], arrays: Sequence[Array], pause: HostArray
-    ) -> Generator[None]:
+        self,
+        attrs: Sequence[Attrs],
+        arrays: Sequence[Array],
+        pause: HostArray,
+        *,
+        by_task: bool = False,
+    ) -> Generator[bool]:
         """Run the plan, on an array for each of its inputs and results. Each is in host memory or
         in the back end's own, and no input is written.
 
         `pause` is one byte, which any thread or process may set. The generator then soon yields,
         with no work in progress. It may be resumed, to the same results, or closed.
+
+        It yields False at a pause. With `by_task`, it also yields True as each task ends.
         """
 
 

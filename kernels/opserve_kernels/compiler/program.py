@@ -9,6 +9,7 @@ from opserve_kernels.compiler.memory import Place, aligned, lay_out
 from opserve_kernels.compiler.tasks import Task
 from opserve_kernels.compiler.tile import tile
 from opserve_kernels.dtypes import ITEM_BYTES
+from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.steps import Alias, Check, Constant, Product, Reduce, Step
 from opserve_kernels.ir.tensor import Storage, Tensor
 
@@ -34,11 +35,16 @@ def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
 
 class Program:
     def __init__(
-        self, inputs: Mapping[str, Tensor], results: Mapping[str, Tensor], steps: Sequence[Step]
+        self,
+        inputs: Mapping[str, Tensor],
+        results: Mapping[str, Tensor],
+        steps: Sequence[Step],
+        origins: Origins | None = None,
     ) -> None:
         """Each result is all of its storage, which may be an input's or another result's."""
         self.inputs = inputs
         self.results = results
+        self.origins = origins
         needed = _needed(steps, {tensor.storage for tensor in results.values()})
         self.steps = [step for step in needed if not isinstance(step, Constant)]
         self.constants = {s.out.storage: s.values for s in needed if isinstance(s, Constant)}

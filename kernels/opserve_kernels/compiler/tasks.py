@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels.errors import OpError
+from opserve_kernels.errors import NotANumberError, OpError
 from opserve_kernels.ir.formula.kernel import Kernel
 from opserve_kernels.ir.steps import Check, Gather, Parameter, Product, Scatter, TopK
 from opserve_kernels.ir.tensor import Layout, Storage, Tensor, layout_of
@@ -96,4 +96,6 @@ def raise_if_failed(check: Check, place: int, value: int) -> None:
     """`place` and `value` are what the check's two tensors came to."""
     if place < np.prod(check.shape):
         where = [int(i) for i in np.unravel_index(place, check.shape)] if check.shape else []
+        if check.finds_nans:
+            raise NotANumberError(f"{check.expected}, got NaN at {where}")
         raise OpError(f"{check.expected}, got {value} at {where}")

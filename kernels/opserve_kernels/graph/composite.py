@@ -105,8 +105,10 @@ class _InnerLowering(GraphLowering):
         finally:
             builder.label = outer
 
-    def _lower(self, index: int, op: Op, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        outputs = super()._lower(index, op, inputs)
+    def _lower(
+        self, index: int, op: Op, inputs: Mapping[str, Tensor], prefix: str = ""
+    ) -> dict[str, Tensor]:
+        outputs = super()._lower(index, op, inputs, prefix)
         rule = self._registry.gradient_of(op.name)
         floats = {port: tensor for port, tensor in inputs.items() if tensor.dtype in FLOATS}
         if self._graph.backward is not None or not floats or (rule and rule.derived_from):

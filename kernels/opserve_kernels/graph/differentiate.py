@@ -14,7 +14,7 @@ from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
-Lower = Callable[[int, Op, Mapping[str, Tensor]], dict[str, Tensor]]
+Lower = Callable[[int, Op, Mapping[str, Tensor], str], dict[str, Tensor]]
 Enter = Callable[[int], AbstractContextManager[None]]  # makes new steps read a node's attributes
 
 
@@ -110,7 +110,7 @@ class Gradients:
         for name, tensor in inputs.items():
             if tensor.dtype not in rule.inputs[name].dtypes:
                 return _NoRule(f"{label} has no gradient rule for {tensor.dtype}")
-        results = self._lower(index, rule, inputs)
+        results = self._lower(index, rule, inputs, "the gradient of ")
         return {name.removesuffix("_grad"): gradient for name, gradient in results.items()}
 
     def _total(self, name: str) -> Tensor | _NoRule:

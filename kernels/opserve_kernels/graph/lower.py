@@ -9,6 +9,7 @@ from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.differentiate import Gradients, Lowered
 from opserve_kernels.graph.model import GRAD_SUFFIX, Graph
 from opserve_kernels.ir.builder import AnyBuilder, Builder
+from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.tensor import Tensor, check_indexable
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
@@ -25,19 +26,27 @@ class GraphLowering:
         self._builder = builder
         self._inputs: Mapping[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
+        self._used_gradients: dict[str, Tensor] = {}
         self._forward: list[Lowered] = []
         self._gradients: Gradients | None = None
 
     def program(self, specs: Mapping[str, Spec]) -> Program:
-        builder = self._builder
+        builder, graph = self._builder, self._graph
+        builder.origins = Origins() if graph.profile or graph.check_nan else None
+        builder.finds_nans = graph.check_nan
         inputs = {name: self._input(name, spec) for name, spec in specs.items()}
         results = self.results(inputs)
+        builder.begin_node("the outputs")
         whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
-        program = Program(inputs | builder.weights, whole, builder.steps)
+        program = Program(inputs | builder.weights, whole, builder.steps, builder.origins)
         # Gradient rules refer back to the builder. As a cycle, all its steps would wait for the
         # garbage collector, whose searches stop every thread.
         builder.steps.clear()
         return program
+
+    def specs(self) -> dict[str, Spec]:
+        """Of every value that the graph names, once it has been lowered."""
+        return {name: value.spec for name, value in (self._values | self._used_gradients).items()}
 
     def results(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         graph = self._graph
@@ -87,10 +96,18 @@ class GraphLowering:
         self._builder.node, self._builder.label = index, self._graph.label(index)
         return contextlib.nullcontext()
 
-    def _lower(self, index: int, op: Op, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _lower(
+        self, index: int, op: Op, inputs: Mapping[str, Tensor], prefix: str = ""
+    ) -> dict[str, Tensor]:
+        """`prefix` goes before the node's name, if `op` is its gradient."""
+        builder = self._builder
         try:
             with self._enter(index):
-                return op.lower(self._builder, self._attrs[index], inputs)
+                builder.begin_node(prefix + builder.label)
+                outputs = op.lower(builder, self._attrs[index], inputs)
+                for port, output in outputs.items():
+                    builder.check_for_nans(f"{prefix}{builder.label}: {port}", output)
+                return outputs
         except OpError as error:
             raise OpError(f"{self._graph.label(index)}: {error}") from None
 
@@ -100,9 +117,11 @@ class GraphLowering:
         base, backward = name.removesuffix(GRAD_SUFFIX), self._graph.backward
         if base in self._values and backward is not None:
             try:
-                return self._backward_pass(backward).of(base, self._values[base])
+                gradient = self._backward_pass(backward).of(base, self._values[base])
             except OpError as error:
                 raise OpError(f"{user}: {error}") from None
+            self._used_gradients[name] = gradient
+            return gradient
         hint = "; gradients need backward" if base in self._values else ""
         raise OpError(
             f"{user}: expected the name of an input, a workspace tensor or an earlier node's "

@@ -14,6 +14,7 @@ class Node(NamedTuple):
     inputs: Ports
     outputs: Ports
     structure: Hashable  # Attrs.structure()
+    label: str | None = None  # the caller's own, for errors and profiles
 
 
 class Graph(NamedTuple):
@@ -22,6 +23,8 @@ class Graph(NamedTuple):
     backward: str | None = None
     is_single_op: bool = False
     wants_all: bool = False  # every output that its one op gives for these inputs
+    check_nan: bool = False
+    profile: bool = False
 
     @classmethod
     def of_op(
@@ -33,8 +36,8 @@ class Graph(NamedTuple):
         return cls((node,), wanted, is_single_op=True, wants_all=outputs is None)
 
     def label(self, index: int) -> str:
-        op = self.nodes[index].op
-        return op if self.is_single_op else node_label(index, op)
+        node = self.nodes[index]
+        return node.op if self.is_single_op else node_label(index, node.op, node.label)
 
     def free_names(self) -> list[str]:
         """The values that the graph mentions and does not compute."""
@@ -45,5 +48,5 @@ class Graph(NamedTuple):
         return [name for name in dict.fromkeys(mentioned) if name not in computed]
 
 
-def node_label(index: int, op: str) -> str:
-    return f"node {index} ({op})"
+def node_label(index: int, op: str | None, label: str | None) -> str:
+    return f"{f'{label}: ' if label else ''}node {index}{f' ({op})' if op else ''}"

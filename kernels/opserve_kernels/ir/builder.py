@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from opserve_kernels.dtypes import DTYPE_NAMES, FLOATS, HostArray, Shape, Spec, working_dtype
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
 from opserve_kernels.ir.formula.kernel import Reducer
+from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.steps import (
     Check,
     Constant,
@@ -34,6 +35,10 @@ def _place_if_bad(index: Expr, place: Expr, low: Expr, limit: Expr, free: Expr, 
     return select(((low <= index) & (index < limit)) | index.equals(free), none, place)
 
 
+def _place_if_nan(x: Expr, place: Expr, none: Expr) -> Expr:
+    return select(x.equals(x), none, place)
+
+
 def _only_term(a: Expr, b: Expr) -> Expr:
     return fma(a, b, a.constant(0))  # as a chain of one term, which never gives -0
 
@@ -53,7 +58,14 @@ class Builder(Views, Generic[AttrsT]):
         self.node = 0
         self.label = ""
         self.weights: dict[str, Tensor] = {}
+        self.origins: Origins | None = None  # kept only for a profile, or to find NaNs
+        self.finds_nans = False
         self._inner_attrs: Reader | None = None
+
+    def begin_node(self, node: str) -> None:
+        """The steps from here on are this node's."""
+        if self.origins:
+            self.origins.begin(node, self._ids + 1)
 
     def weight(self, key: str, spec: Spec) -> Tensor:
         """A stored tensor, which becomes an input of the program under the name `key`."""
@@ -256,6 +268,15 @@ class Builder(Views, Generic[AttrsT]):
         expected = f"{self.label}: {name}: expected indices in [{allowed.start}, {allowed.stop})"
         expected += "" if ignored is None else f" or {ignored}"
         self.steps.append(Check(guarded, (first, value), indices.shape, expected))
+
+    def check_for_nans(self, subject: str, x: Tensor) -> None:
+        """If the run is to find NaNs and needs `x`, fail it at the first one in `x`."""
+        if self.finds_nans and x.dtype in FLOATS and x.size:
+            places = self.map(_place_if_nan, x, self.position(), self.number(x.size), dtype="int64")
+            first = self.reshape(self.reduce("min", places, range(places.rank)), (1, 1, 1))
+            self.steps.append(
+                Check(x, (first, first), x.shape, f"{subject}: expected numbers", finds_nans=True)
+            )
 
     def add_gradients(self, first: Tensor, second: Tensor) -> Tensor:
         """Their sum, in the wider of their two float types."""

@@ -90,10 +90,14 @@ def derive(
 
     Gradients on the way are float32 or wider, so that a 16-bit one is rounded only once.
     """
-    found = {result.id: gradient for result, gradient in upstream}
+    found, origins = {result.id: gradient for result, gradient in upstream}, builder.origins
     for step in reversed(steps):
         if (rule := _RULES.get(type(step))) and step.out.id in found:
+            node = origins.of(step.out.id) if origins else ""
+            builder.begin_node(f"the gradient of {node}")
             for source, gradient in rule(builder, step, found.pop(step.out.id)):
+                if origins and origins.of(source.id) != node:  # the gradient leaves its node
+                    builder.check_for_nans(f"the gradient of {node}", gradient)
                 if earlier := found.get(source.id):
                     gradient = builder.add_gradients(earlier, gradient)
                 found[source.id] = gradient
@@ -105,6 +109,6 @@ def derive(
         if x.dtype in FLOATS
     }
     # A bad index spoils the gradients too, even if the forward result is not needed.
-    checks = [step for step in steps if isinstance(step, Check)]
+    checks = [step for step in steps if isinstance(step, Check) and not step.finds_nans]
     builder.steps += [check._replace(out=out) for check in checks for out in gradients.values()]
     return gradients

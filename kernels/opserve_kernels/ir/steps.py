@@ -85,12 +85,13 @@ class Assemble(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Fails the run if a tensor of indices has a bad one."""
+    """Fails the run if a tensor has a bad element: an index that is out of range, or a NaN."""
 
     out: Tensor  # the tensor that it guards: the check runs only if that is needed
-    reads: tuple[Tensor, Tensor]  # the first bad index's place, else their count; and its value
-    shape: Shape  # of the indices
+    reads: tuple[Tensor, Tensor]  # the first bad element's place, else their count; and its value
+    shape: Shape  # of the tensor that is checked
     expected: str  # the start of the message
+    finds_nans: bool = False
 
 
 class Alias(NamedTuple):

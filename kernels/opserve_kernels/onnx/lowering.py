@@ -66,9 +66,10 @@ class Lowering:
         return outputs
 
     def _add(self, nodes: Sequence[Node]) -> None:
-        values, steps = self._values, self._context.builder.steps
+        values, builder = self._values, self._context.builder
         for node in nodes:
-            self.node = node
+            self.node, label = node, f"{builder.label}: {node.label}"
+            builder.begin_node(label)
             results = self._results(node)
             if results is None:
                 self._add(node.spelling)
@@ -76,8 +77,10 @@ class Lowering:
             for name, result in zip(node.outputs, results, strict=False):
                 if not 0 < result.size <= MAX_GROWN_ELEMENTS or len(result.shape) > MAX_RANK:
                     self._check_size(node, result)
+                if isinstance(result, Tensor):
+                    builder.check_for_nans(label, result)
                 values[name] = result
-            if len(steps) > self._most_steps:
+            if len(builder.steps) > self._most_steps:
                 raise FileError(f"expected a model of at most {MAX_STEPS} steps, got more")
 
     def _check_size(self, node: Node, result: Value) -> None:

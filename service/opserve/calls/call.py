@@ -31,6 +31,8 @@ class Call:
     outputs: Mapping[str, str]
     options: Computing
     keep: Mapping[str, str] = field(default_factory=dict)
+    keep_if: str | None = None
+    is_dry_run: bool = False
 
     def __post_init__(self) -> None:
         if self.options.workspace is None:
@@ -40,6 +42,8 @@ class Call:
             )
             if needs:
                 raise invalid(f"{needs[0]}: expected the field workspace with it, got none")
+        if self.keep_if is not None and not self.keep:
+            raise invalid("keep_if: expected the field keep with it, got none")
 
 
 def names_in(tensors: Mapping[str, Tensor], nodes: Sequence[Any] = ()) -> set[str]:
@@ -60,6 +64,7 @@ def op_call(
     outputs = {spelling: op.output_name(spelling) for spelling in fields.outputs or ()}
     wanted = None if fields.outputs is None else dict.fromkeys(outputs.values())
     graph = Graph.of_op(op.name, inputs, wanted, attrs.structure())
+    graph = graph._replace(check_nan=fields.check_nan, profile=fields.profile)
     return Call(snapshot, graph, [attrs], inputs, outputs, fields)
 
 
@@ -79,11 +84,25 @@ def graph_call(
     snapshot: Snapshot, tensors: Mapping[str, Tensor], fields: GraphFields, max_nodes: int
 ) -> Call:
     check_tensor_names(tensors)
+    if fields.outputs is None and not fields.dry_run:
+        raise invalid("outputs: this field is required, and was not given")
     nodes, attrs = parse_graph(snapshot, fields.nodes, max_nodes)
-    wanted = tuple(dict.fromkeys([*fields.outputs, *fields.keep.values()]))
-    outputs = {name: name for name in fields.outputs}
-    graph = Graph(nodes, wanted, fields.backward)
-    return Call(snapshot, graph, attrs, tensors, outputs, fields, fields.keep)
+    outputs = {name: name for name in fields.outputs or ()}
+    wanted = dict.fromkeys([*outputs, *fields.keep.values(), *filter(None, [fields.keep_if])])
+    graph = Graph(
+        nodes, tuple(wanted), fields.backward, check_nan=fields.check_nan, profile=fields.profile
+    )
+    return Call(
+        snapshot,
+        graph,
+        attrs,
+        tensors,
+        outputs,
+        fields,
+        fields.keep,
+        fields.keep_if,
+        fields.dry_run,
+    )
 
 
 def store_call(snapshot: Snapshot, tensors: Mapping[str, Tensor], options: Computing) -> Call:

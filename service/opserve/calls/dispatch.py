@@ -17,7 +17,7 @@ from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.worker.link import Place
 from opserve_client.wire.message import Array, WireError
-from opserve_kernels.dtypes import NUMPY_DTYPES
+from opserve_kernels.dtypes import NUMPY_DTYPES, Spec
 from opserve_kernels.errors import OpError
 
 
@@ -62,6 +62,19 @@ class Dispatcher:
             opened = self._workspaces.open(options.workspace, caller, options.if_version)
             async with opened as space:
                 return await self.run_in(space, call, caller, check_reply)
+
+    async def describe(self, call: Call, caller: Caller) -> dict[str, Spec]:
+        """A dry run."""
+        options, stored, space = call.options, {}, None
+        self._pool.check_device(options.device)
+        async with Deadline(options.timeout):
+            if options.workspace is not None:
+                opened = self._workspaces.open(options.workspace, caller, options.if_version)
+                async with opened as space:
+                    await space.refresh()
+                    stored = dict(space.tensors)
+            tiled = self._will_be_tiled(options.device, space)
+            return await self._preparer.describe(call, stored, caller.arena, tiled=tiled)
 
     async def run_in(
         self, space: OpenWorkspace, call: Call | KnownCall, caller: Caller, check_reply: CheckReply

@@ -37,6 +37,12 @@ def check_stored_name(name: str) -> str:
     return name
 
 
+def check_label(label: str) -> str:
+    if not (len(label) <= MAX_NAME and label.isprintable()):
+        raise ValueError(f"expected at most {MAX_NAME} printable characters")
+    return label
+
+
 def _check_device(device: str) -> str:
     kind, colon, number = device.strip().lower().partition(":")
     if kind == "cuda" and number.isascii() and number.isdigit() and len(number) < 6:
@@ -48,6 +54,7 @@ def _check_device(device: str) -> str:
 
 Name = Annotated[str, AfterValidator(check_name)]
 Names = Annotated[list[Name], Field(fail_fast=True), BeforeValidator(split_names)]
+Label = Annotated[str, AfterValidator(check_label)]
 Device = Annotated[str, AfterValidator(_check_device)]
 
 
@@ -76,7 +83,12 @@ class Computing(Returning):
     workspace: Name | None = Field(None, description="The id of a workspace to read from.")
 
 
-class OpFields(Computing):
+class Inspecting(Computing):
+    check_nan: bool = Field(False, description="Fail at the first node that outputs a NaN.")
+    profile: bool = Field(False, description="Reply with the time of each kernel.")
+
+
+class OpFields(Inspecting):
     attrs: dict[str, Any] = Field(default_factory=dict, description="The op's attributes.")
     outputs: Names | None = Field(None, description="The outputs wanted. Default: all.")
 
@@ -86,17 +98,22 @@ class NodeFields(Arguments):
     inputs: dict[str, Name] = Field(description="The value that each of the op's inputs reads.")
     outputs: dict[str, Name] = Field(description="A name for each output that is used.")
     attrs: dict[str, Any] | None = Field(None, description="The op's attributes.")
+    label: Label | None = Field(None, description="Names the node in errors and profiles.")
 
 
-class GraphFields(Computing):
+class GraphFields(Inspecting):
     nodes: list[Any] = Field(default_factory=list, description="In an order that runs.")
-    outputs: Names = Field(description="The values to send back. It may be empty.")
+    outputs: Names | None = Field(
+        None, description="The values to send back. It may be empty. Only a dry run needs none."
+    )
     backward: Name | None = Field(None, description="The value whose sum NAME@GRAD differentiates.")
     keep: dict[Annotated[str, AfterValidator(check_stored_name)], Name] = Field(
         default_factory=dict,
         fail_fast=True,
         description="Workspace tensors, and the values to store as them.",
     )
+    keep_if: Name | None = Field(None, description="A one-element bool. If false, nothing is kept.")
+    dry_run: bool = Field(False, description="Reply with every value's dtype and shape alone.")
 
 
 class FetchFields(Returning):

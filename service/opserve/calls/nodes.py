@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from opserve.calls.attrs import if_seed_is_drawn
-from opserve.calls.envelopes import NodeFields, check_name
+from opserve.calls.envelopes import NodeFields, check_label, check_name
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.model import Node, node_label
 from opserve_kernels.ops.attrs import Attrs, RandomAttrs
@@ -35,7 +35,7 @@ def parse_nodes(ops: Registry, given: Sequence[Any]) -> tuple[tuple[Node, ...], 
         reads, writes = node["inputs"], node["outputs"]
         inputs = tuple([(port, reads[spelling]) for port, spelling in form.inputs])
         outputs = tuple([(port, writes[spelling]) for port, spelling in form.outputs])
-        nodes.append(Node(form.op, inputs, outputs, form.structure))
+        nodes.append(Node(form.op, inputs, outputs, form.structure, node.get("label")))
         attrs.append(form.random.with_drawn_seed() if form.random else form.attrs)
     return tuple(nodes), attrs
 
@@ -46,6 +46,8 @@ def _form_key(node: Any) -> Hashable:
         inputs, outputs = node["inputs"], node["outputs"]
         for name in (*inputs.values(), *outputs.values()):
             check_name(name)
+        if (label := node.get("label")) is not None:
+            check_label(label)
         # Unlike ==, marshal tells 1 from true and 0.0 from -0.0.
         attrs = marshal.dumps(node.get("attrs"), 2)
         key = (*node, None, *inputs, None, *outputs, attrs, node["op"])
@@ -55,13 +57,14 @@ def _form_key(node: Any) -> Hashable:
 
 
 def _parse_form(ops: Registry, index: int, node: object) -> _Form:
-    label = f"node {index}"
+    label = node_label(index, None, None)
     try:
         if not isinstance(node, dict):
             raise OpError(f"expected an object with op, inputs and outputs, got {quote(node)}")
         fields = NodeFields.parse(node.items())
+        label = node_label(index, None, fields.label)
         op = ops.find(fields.op)
-        label = node_label(index, op.name)
+        label = node_label(index, op.name, fields.label)
         attrs = op.parse_attrs((fields.attrs or {}).items())
         inputs = op.input_names(fields.inputs)
         outputs = {op.output_name(spelling): spelling for spelling in fields.outputs}

@@ -22,7 +22,8 @@ from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import Spec, spec_of
 from opserve_kernels.errors import quote
 from opserve_kernels.graph.composite import node_count
-from opserve_kernels.graph.lower import lower
+from opserve_kernels.graph.lower import GraphLowering
+from opserve_kernels.ir.builder import Builder
 
 # Rough speeds of one CPU core. They weigh jobs against each other, and tell when one is stuck.
 BYTES_PER_SECOND = 4e9
@@ -70,7 +71,7 @@ class _Outline(NamedTuple):
 class _Checked(NamedTuple):
     """All that a front end needs of a program."""
 
-    results: dict[str, Spec]
+    results: dict[str, Spec]  # for a dry run, every value
     cost: float
 
 
@@ -105,13 +106,27 @@ class Preparer:
             outputs = {name: name for name in results} if call.graph.wants_all else call.outputs
             replied = {name: results[value] for name, value in outputs.items()}
             check_reply(replied)
+            _check_condition(call, results)
             sizes = {outputs[name]: (s.nbytes, s.size, s.dtype) for name, s in replied.items()}
             attrs, layout = UsedAttrs.of(call.graph, call.attrs), workspace and workspace.layout
-            job = Run(structure, attrs.pickled(), refs, dict(call.keep), None)
+            job = Run(structure, attrs.pickled(), refs, dict(call.keep), None, call.keep_if)
             prepared = Prepared(job, attrs, outputs, replied, sizes, cost, layout, tiled)
             return prepared, _share_inputs(call, specs, arena)
 
         return await run_work(arena, finish, is_long=is_long)
+
+    async def describe(
+        self, call: Call, stored: Mapping[str, Spec], arena: Arena, *, tiled: bool
+    ) -> dict[str, Spec]:
+        """For a dry run: the dtype and shape of each value, if the call passes its checks."""
+        _, specs, structure = await run_work(
+            arena, lambda: self._outline(call, stored), is_long=True
+        )
+        values, _ = await self._check_in_budget(
+            call, specs, structure, arena, tiled=tiled, is_long=True
+        )
+        _check_condition(call, values)
+        return values
 
     def _outline(self, call: Call, stored: Mapping[str, Spec]) -> _Outline:
         refs = _references(call, stored)
@@ -167,12 +182,15 @@ class Preparer:
         tiled: bool,
     ) -> _Checked:
         check_node_count(node_count(call.snapshot.ops, call.graph), self._settings.max_nodes)
-        program = lower(call.snapshot.ops, call.graph, call.attrs, specs, on_steps)
+        lowering = GraphLowering(call.snapshot.ops, call.graph, call.attrs, Builder(on_steps))
+        program = lowering.program(specs)
         most_flops, most_bytes = self._settings.max_flops, self._settings.max_result_bytes
         if peak := program.bytes_past(most_bytes, tiled=tiled):
             raise too_large("results", most_bytes, "bytes held at once", "max-result-bytes", peak)
         if program.flops > most_flops:
             raise too_large("matrix products", most_flops, "flops", "max-flops", program.flops)
+        if call.is_dry_run:
+            return _Checked(lowering.specs(), 0)
         checked = _Checked({name: t.spec for name, t in program.results.items()}, _cost(program))
         weight = _ENTRY_BYTES + len(structure) + _RESULT_BYTES * len(checked.results)
         self._checked.put((structure, tiled), checked, weight)
@@ -188,6 +206,16 @@ def _cost(program: Program) -> float:
         + len(program.steps) * SECONDS_PER_STEP
         + (len(program.inputs) + len(program.results)) * SECONDS_PER_TENSOR
     )
+
+
+def _check_condition(call: Call, results: Mapping[str, Spec]) -> None:
+    if call.keep_if is not None:
+        spec = results[call.keep_if]
+        if spec.dtype != "bool" or spec.size != 1:
+            raise invalid(
+                f"keep_if: expected {quote(call.keep_if)} to be one bool, "
+                f"got {spec.dtype} {list(spec.shape)}"
+            )
 
 
 def _references(call: Call, stored: Mapping[str, Spec]) -> dict[str, str]:

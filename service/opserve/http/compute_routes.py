@@ -50,6 +50,10 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
         encoding = call.options.encoding
         as_lists = encoding == "list" if encoding else request.all_lists
         replier = formats.Replier(wanted, request.layout, as_lists, arena)
+        if call.is_dry_run:
+            specs = await service.dispatcher.describe(call, caller)
+            values = {name: {"dtype": s.dtype, "shape": s.shape} for name, s in specs.items()}
+            return await replier.encode({}, {"values": values}, exchange)
         result = await service.compute(call, exchange, caller, replier.check)
         service.repeats.remember(arrival, request, call, result, arena, as_lists=as_lists)
         return await replier.encode(result.outputs, _reply_fields(exchange, result), exchange)
@@ -75,7 +79,8 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
 
 def _has_one_head(result: Result, outputs: Mapping[str, Array]) -> bool:
     """Whether every Arrow reply to this call is the same up to its data, which follows once."""
-    varies = result.workspace or result.prepared.attrs.drawn
+    is_profiled = result.outcome.answer.profile is not None
+    varies = result.workspace or result.prepared.attrs.drawn or is_profiled
     return not varies and len(outputs) == len(result.data) and arrow_encode.is_plain(outputs)
 
 
@@ -87,7 +92,13 @@ def _reply_fields(exchange: Exchange, result: Result) -> dict[str, object]:
         "device": outcome.device,
         "backend": outcome.backend,
     }
-    return {**fields, "version": space.state.version} if space and space.state else fields
+    if space and space.state:
+        fields["version"] = space.state.version
+    if outcome.answer.kept is not None:
+        fields["kept"] = outcome.answer.kept
+    if outcome.answer.profile is not None:
+        fields["profile"] = outcome.answer.profile
+    return fields
 
 
 async def _read_op(

@@ -150,5 +150,7 @@ def has_long_lists(outputs: Mapping[str, Array]) -> bool:
 
 
 def server_timing(exchange: Exchange) -> dict[str, str]:
+    if "compute" not in exchange.stages:  # a dry run
+        return {}
     queue, compute = 1000 * exchange.stages["queue"], 1000 * exchange.stages["compute"]
     return {"server-timing": f"queue;dur={queue:.3f}, compute;dur={compute:.3f}"}

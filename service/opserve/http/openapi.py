@@ -109,7 +109,10 @@ def _operation(
 
 def _result(outputs: Schema, attrs: Schema) -> Schema:
     fields = {"outputs": outputs, "attrs": attrs, "device": _TEXT, "backend": _TEXT}
-    return _content(_record(fields | {"version": _WHOLE}, *fields), arrow=True)
+    kernel = {"nodes": {"type": "array", "items": _TEXT}, "kind": _TEXT, "ms": {"type": "number"}}
+    profile = {"type": "array", "items": _record(kernel, *kernel)}
+    optional = {"version": _WHOLE, "kept": {"type": "boolean"}, "profile": profile}
+    return _record(fields | optional, *fields)
 
 
 def _op_operation(op: Op, ops: Registry) -> Schema:
@@ -133,7 +136,8 @@ def _op_operation(op: Op, ops: Registry) -> Schema:
     # With the defaults written out, "Try it out" shows what there is to change.
     defaults = {attr.name: attr.default for attr in info.attrs if attr.default is not None}
     example = info.example | {"attrs": defaults | info.example["attrs"]}
-    body, reply = _content(schema, example, arrow=True), _result(outputs, _record(attrs))
+    body = _content(schema, example, arrow=True)
+    reply = _content(_result(outputs, _record(attrs)), arrow=True)
     # A stored op may have the name of one of the other operations.
     name, tag = (f"stored.{op.name}", "stored ops") if ops.is_model(op.name) else (op.name, "ops")
     return _operation(name, tag, info.summary, body, reply) | {"description": info.formula}
@@ -149,8 +153,12 @@ def _graph_parts(ops: Registry) -> Schema:
 
 def _graph_operation(ops: Registry) -> Schema:
     request = _fields(envelopes.GraphFields) | _graph_parts(ops)
-    body = _content(_record(request, "outputs"), _GRAPH_EXAMPLE, arrow=True)
-    reply = _result(_map_of(_ref("OutputTensor")), {"type": "array", "items": {"type": "object"}})
+    body = _content(_record(request), _GRAPH_EXAMPLE, arrow=True)
+    outputs = _map_of(_ref("OutputTensor"))
+    spec = _record({"dtype": _TEXT, "shape": {"type": "array", "items": _WHOLE}}, "dtype", "shape")
+    dry_run = _record({"outputs": outputs, "values": _map_of(spec)}, "outputs", "values")
+    result = _result(outputs, {"type": "array", "items": {"type": "object"}})
+    reply = _content({"anyOf": [result, dry_run]}, arrow=True)
     return _operation("graph", "graphs", "Run many ops, and their gradients, at once.", body, reply)
 
 

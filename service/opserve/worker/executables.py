@@ -2,12 +2,14 @@
 
 import pickle
 from dataclasses import dataclass
+from typing import Any
 
 from opserve.worker.garbage import Collector, no_searches
 from opserve.worker.jobs import unpack_structure
 from opserve.worker.stored import StoredOps
 from opserve_kernels.backends.base import Array, Backend, Executable
 from opserve_kernels.cache import Cache
+from opserve_kernels.compiler.profile import Kernel, kernels_of
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.weights import weight_named
 from opserve_kernels.ops.attrs import Attrs
@@ -26,6 +28,17 @@ class Compiled:
     attrs: list[Attrs]
     weights: dict[str, Array]  # the inputs that stored ops supply
     folders: set[str]  # of the stored ops that it needs
+    kernels: list[Kernel] | None  # what each task does, if the graph is profiled
+
+    def stopwatch(self) -> list[float] | None:
+        """An empty list for the times of a run's tasks, if they are wanted."""
+        return None if self.kernels is None else []
+
+    def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
+        if self.kernels is None or seconds is None:
+            return None
+        timed = zip(self.kernels, seconds, strict=True)
+        return [{**kernel._asdict(), "ms": round(1000 * time, 4)} for kernel, time in timed]
 
 
 class Executables:
@@ -66,7 +79,8 @@ class Executables:
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
         folders = {*uses.folders, *(folder for folder, _ in homes.values())}
         executable = self._backend.compile(program)
-        compiled = Compiled(executable, models, pickled_attrs, attrs, weights, folders)
+        kernels = kernels_of(program, executable.plan) if graph.profile else None
+        compiled = Compiled(executable, models, pickled_attrs, attrs, weights, folders, kernels)
         # The largest programs count for only half, so that one is kept and others are too.
         weight = _ENTRY_STEPS + len(program.steps) + len(models) + len(program.inputs)
         self._compiled.put(structure, compiled, min(weight, CACHED_STEPS // 2))

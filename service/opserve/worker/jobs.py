@@ -51,6 +51,7 @@ class Run(NamedTuple):
     refs: dict[str, str]  # an input, to the workspace tensor that it is
     keep: dict[str, str]  # a workspace tensor, to the result that it becomes
     access: Access | None
+    keep_if: str | None = None  # a result: one bool, without which nothing is kept
 
 
 class Create(NamedTuple):
@@ -90,6 +91,8 @@ class Answer(NamedTuple):
     is_stale: bool = False  # the job assumed another layout, and did not run
     missing: tuple[str, ...] = ()
     seconds: float = 0
+    kept: bool | None = None  # for a job with `keep_if`
+    profile: list[dict[str, Any]] | None = None  # as the reply has it
 
 
 class Hello(NamedTuple):

@@ -7,13 +7,15 @@ import time
 import traceback
 from collections.abc import Mapping
 
+import numpy as np
+
 from opserve.problems import ProblemError
 from opserve.worker import jobs
 from opserve.worker.executables import Executables
 from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.dtypes import HostArray
-from opserve_kernels.errors import DeviceLostError, OpError, StoppedError, quote
+from opserve_kernels.errors import DeviceLostError, NotANumberError, OpError, StoppedError, quote
 from opserve_kernels.execute import execute
 from opserve_kernels.ops.registry import Registry
 from opserve_kernels.selftest import check_backend
@@ -90,6 +92,8 @@ class Runner:
             raise
         except ProblemError as error:
             return jobs.Answer((error.code, error.detail, error.members))
+        except NotANumberError as error:
+            return jobs.Answer(("not_a_number", str(error), {}))
         except OpError as error:
             return jobs.Answer(("invalid_request", str(error), {}))
         except StoppedError:
@@ -108,18 +112,22 @@ class Runner:
         stop: HostArray,
     ) -> jobs.Answer:
         started = time.perf_counter()
-        structure, pickled_attrs, refs, keep, access = job
+        structure, pickled_attrs, refs, keep, access, keep_if = job
         if time.monotonic() > self._drop_at:
             self._drop_removed_ops()
         if access is None:
             compiled = self._executables.get(structure, pickled_attrs)
             inputs = {**inputs, **compiled.weights} if compiled.weights else inputs
-            execute(compiled.executable, compiled.attrs, inputs, outputs, stop=stop)
-            return jobs.Answer(seconds=time.perf_counter() - started)
+            times = compiled.stopwatch()
+            execute(compiled.executable, compiled.attrs, inputs, outputs, stop=stop, seconds=times)
+            seconds = time.perf_counter() - started
+            return jobs.Answer(seconds=seconds, profile=compiled.profile(times))
 
         workspace = self._workspaces.open(access)
         if workspace.layout != access.layout:
             return jobs.Answer(workspace=workspace.state(), is_stale=True)
+        if keep_if is not None:
+            outputs = {keep_if: np.zeros(1, np.bool_), **outputs}
         resident = {value: workspace.arrays[name] for value, name in refs.items()}
         try:
             compiled = self._executables.get(structure, pickled_attrs)
@@ -128,6 +136,7 @@ class Runner:
             self._workspaces.check_room(workspace, specs)
             # A workspace copies a weight that is mapped, or it would keep the whole file in use.
             resident |= {} if self.backend.device == "cpu" else compiled.weights
+            times = compiled.stopwatch()
             kept = execute(
                 compiled.executable,
                 compiled.attrs,
@@ -136,14 +145,17 @@ class Runner:
                 resident=resident,
                 keep=set(keep.values()),
                 stop=stop,
+                seconds=times,
             )
         finally:
             workspace.last_used = time.monotonic()
-        if keep:
+        is_kept = None if keep_if is None else bool(outputs[keep_if][0])
+        if keep and is_kept is not False:
             arrays = {name: kept[value] for name, value in keep.items()}
             self._workspaces.store(workspace, specs, arrays, access)
         state = workspace.state(access.layout)
-        return jobs.Answer(workspace=state, seconds=time.perf_counter() - started)
+        seconds, profile = time.perf_counter() - started, compiled.profile(times)
+        return jobs.Answer(workspace=state, seconds=seconds, kept=is_kept, profile=profile)
 
     def _manage(self, job: jobs.Chore) -> jobs.Answer:
         workspaces = self._workspaces

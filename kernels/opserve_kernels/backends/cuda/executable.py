@@ -57,6 +57,8 @@ def _commands(task: Task, memory: MemoryMap) -> Iterable[Launch | Gemms]:
             return scatter_launches(task, memory)
         case TopK():
             return top_k_launches(task, memory)
+        case Check():  # it is read when the run has ended, so that nothing waits for the device
+            return []
     raise TypeError(f"a GPU cannot run a {type(task).__name__} task")
 
 
@@ -77,7 +79,7 @@ class CudaExecutable(Executable):
         self.memory = MemoryMap(self.plan)
         self.checks = [task for task in self.plan.tasks if isinstance(task, Check)]
         self.first_result_slot = ARENA + 1 + len(self.plan.inputs)
-        tasks = [task for task in self.plan.tasks if not isinstance(task, Check)]
+        tasks = self.plan.tasks
         touched = [self._slots(task) for task in tasks]
         uses = Counter(slot for slots in touched for slot in slots)
         last_use = {slot: number for number, slots in enumerate(touched) for slot in slots}
@@ -115,8 +117,13 @@ class CudaExecutable(Executable):
         return commands
 
     def run(
-        self, attrs: Sequence[Attrs], arrays: Sequence[Array], pause: HostArray
-    ) -> Generator[None]:
+        self,
+        attrs: Sequence[Attrs],
+        arrays: Sequence[Array],
+        pause: HostArray,
+        *,
+        by_task: bool = False,
+    ) -> Generator[bool]:
         run = _Run(self, attrs, arrays)
         try:
             run.allocate_arena()
@@ -124,7 +131,10 @@ class CudaExecutable(Executable):
                 for _ in run.queue(work):
                     if pause[0]:
                         self.backend.gpu.synchronize()
-                        yield
+                        yield False
+                if by_task:
+                    self.backend.gpu.synchronize()
+                    yield True
             run.queue_results()
             run.raise_if_a_check_failed()
         finally:

@@ -22,8 +22,8 @@ from opserve_kernels.ops.attrs import Attrs
 NANOSECONDS_PER_THREAD = 15_000  # with less work than this for each, another thread saves nothing
 
 _KINDS = {Gather: team.GATHER, Scatter: team.SCATTER, TopK: team.TOP_K, Check: team.CHECK}
-_DONE, _HAS_FAILED, _SHARES, _SLOTS = map(
-    list(fields_of(team.Run)).index, ("done", "has_failed", "shares", "slots")
+_DONE, _HAS_FAILED, _SHARES, _TICKETS, _SLOTS = map(
+    list(fields_of(team.Run)).index, ("done", "has_failed", "shares", "tickets", "slots")
 )
 
 
@@ -68,6 +68,7 @@ class LlvmExecutable(Executable):
         self.threads = max(
             1, min(backend.threads, widest, int(shared_time / NANOSECONDS_PER_THREAD))
         )
+        self._task_ends = array("q", [entry.end_ticket for entry in entries])
         self._table, self._code = Table(entries), packer.code
         self._scratch_bytes = packer.scratch_bytes
         self._parameters, self._format = packer.parameters, struct.Struct(packer.scalar_format())
@@ -85,8 +86,13 @@ class LlvmExecutable(Executable):
         return words
 
     def run(
-        self, attrs: Sequence[Attrs], arrays: Sequence[HostArray], pause: HostArray
-    ) -> Generator[None]:
+        self,
+        attrs: Sequence[Attrs],
+        arrays: Sequence[HostArray],
+        pause: HostArray,
+        *,
+        by_task: bool = False,
+    ) -> Generator[bool]:
         scalars, arena_bytes = self._scalars(attrs), self.plan.arena_bytes
         arena = self.backend.take_arena(arena_bytes + self.threads * self._scratch_bytes)
         start = address_of(arena)
@@ -99,13 +105,17 @@ class LlvmExecutable(Executable):
         run[_SLOTS] = address + (_SLOTS + 1) * WORD
         run[_SHARES] = address + words * WORD - self.threads * team.SHARE_BYTES
         try:
-            while True:
-                self.backend.team.run(address, self.threads)
-                if run[_HAS_FAILED]:
-                    self._raise(self._checks[run[_HAS_FAILED]], arena)
-                if run[_DONE] == self._tickets:
-                    return
-                yield
+            for end in self._task_ends if by_task else [self._tickets]:
+                run[_TICKETS] = end
+                while True:
+                    self.backend.team.run(address, self.threads)
+                    if run[_HAS_FAILED]:
+                        self._raise(self._checks[run[_HAS_FAILED]], arena)
+                    if run[_DONE] == end:
+                        break
+                    yield False
+                if by_task:
+                    yield True
         finally:
             self.backend.give_back(arena)
 

@@ -74,15 +74,22 @@ class NumpyExecutable(Executable):
     backend: "NumpyBackend"
 
     def run(
-        self, attrs: Sequence[Attrs], arrays: Sequence[HostArray], pause: HostArray
-    ) -> Generator[None]:
+        self,
+        attrs: Sequence[Attrs],
+        arrays: Sequence[HostArray],
+        pause: HostArray,
+        *,
+        by_task: bool = False,
+    ) -> Generator[bool]:
         arena = self.backend.take_arena(self.plan.arena_bytes)
         slots = [arena, *(array.view(np.uint8) for array in arrays)]
         try:
             for task in self.plan.tasks:
                 for _ in itertools.chain([None], self._run(task, attrs, slots)):
                     if pause[0]:
-                        yield
+                        yield False
+                if by_task:
+                    yield True
         finally:
             self.backend.give_back(arena)
 
