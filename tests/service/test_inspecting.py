@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 from tests.onnx.support import as_bytes, parsed
-from tests.support.wire import STREAM, assert_problem, post_table, read_whole, whole_table
+from tests.support.wire import (
+    STREAM,
+    assert_problem,
+    post_table,
+    read_table,
+    read_whole,
+    whole_table,
+)
 
 
 def node(op, out, label=None, attrs=None, **inputs):
@@ -81,7 +88,7 @@ def test_a_dry_run_gives_every_shape_and_changes_nothing(space):
     for _ in range(4):  # the indices are out of range, which only a run would find
         assert post(space, **request).json() == {"outputs": {}, "values": expected}
     in_arrow = space.http.post("/graph", json=request, headers={"accept": STREAM})
-    assert read_whole(in_arrow) == ({}, {"values": expected})
+    assert json.loads(read_table(in_arrow).schema.metadata[b"opserve"]) == {"values": expected}
     assert space.version() == 1
     assert_problem(post(space, **request, if_version=0), 409, "version_conflict")
 
