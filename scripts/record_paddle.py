@@ -198,6 +198,22 @@ def elementwise_cases() -> Iterator[Case]:
     yield from derived("where", paddle.where, {"condition": np.array([True, False, True]), **tied})
 
 
+def axis_cases() -> Iterator[Case]:
+    def select(x: Any, index: int) -> Any:
+        return x[index]
+
+    x = {"x": normal(3, 2)}
+    yield from derived("select", select, x, index=-2)
+    yield from derived("unsqueeze", paddle.unsqueeze, x, axis=-2)
+    # Paddle gives no gradient at all for an input that a result does not depend on.
+    yield from derived(
+        "full_like",
+        lambda x, fill_value: paddle.full_like(x, fill_value) + 0 * x,
+        x,
+        fill_value=0.25,
+    )
+
+
 def moving_cases() -> Iterator[Case]:
     x, index = {"x": normal(2, 3, 2)}, np.array([2, 0, 2])
     yield from derived("reshape", paddle.reshape, x, shape=[0, -1])
@@ -321,7 +337,10 @@ def main() -> None:
     write_cases("paddle_ops.json", [*main_cases(), *training_op_cases()])
     fields = ",\n".join(f'"{name}": {as_json(value)}' for name, value in training_run().items())
     (DATA / "paddle_training.json").write_text(f"{header}{fields}\n}}\n")
-    write_cases("paddle_model_ops.json", [*elementwise_cases(), *moving_cases(), *layer_cases()])
+    write_cases(
+        "paddle_model_ops.json",
+        [*elementwise_cases(), *moving_cases(), *layer_cases(), *axis_cases()],
+    )
 
 
 if __name__ == "__main__":

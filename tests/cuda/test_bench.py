@@ -33,7 +33,14 @@ def test_every_op_that_does_work_gets_a_row(rig, capsys, monkeypatch):
     bench.report(rig, list(OPS), NBYTES)
     timed = {line.split()[1] for line in capsys.readouterr().out.splitlines() if line[:2] == "| "}
     # These only pass their input on.
-    assert OPS.keys() - timed == {"add_grad", "cast_grad", "reshape", "reshape_grad"}
+    assert OPS.keys() - timed == {
+        "add_grad",
+        "cast_grad",
+        "reshape",
+        "reshape_grad",
+        "unsqueeze",
+        "unsqueeze_grad",
+    }
 
 
 def test_a_row_has_the_bytes_that_the_op_moves(rig, capsys, monkeypatch):

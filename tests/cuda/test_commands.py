@@ -26,6 +26,8 @@ WITHOUT_KERNELS = (
     "matmul_grad",
     "reshape",
     "reshape_grad",
+    "unsqueeze",
+    "unsqueeze_grad",
     "cast_grad",
 )
 

@@ -21,7 +21,9 @@ class ReshapeAttrs(Attrs):
 
 
 class TransposeAttrs(Attrs):
-    perm: Integers = Field(description="For each axis of the result, the axis of x that it is.")
+    perm: Integers | None = Field(
+        None, description="For each axis of the result, the axis of x that it is."
+    )
 
 
 class SliceAttrs(Attrs):
@@ -74,8 +76,10 @@ def reshape(builder: Builder[ReshapeAttrs], attrs: ReshapeAttrs, x: Tensor) -> T
 def transpose(builder: Builder[TransposeAttrs], attrs: TransposeAttrs, x: Tensor) -> Tensor:
     """Reorder the axes.
 
-    Axis i of out is axis perm[i] of x.
+    Axis i of out is axis perm[i] of x. With no `perm`, the axes are reversed.
     """
+    if attrs.perm is None:
+        return builder.transpose(x, range(x.rank)[::-1])
     if len(attrs.perm) != x.rank:
         got = quote(list(attrs.perm))
         raise OpError(f"perm: expected each axis of the shape {list(x.shape)} once, got {got}")

@@ -75,11 +75,10 @@ RESHAPE, RESHAPE_GRAD = _records(
     ],
 )
 TRANSPOSE, TRANSPOSE_GRAD = _records(
-    lambda x, perm: x.transpose(perm),
+    lambda x, perm=None: x.transpose(perm),
     shapes=lambda shape: {"x": as_matrix(shape)},
-    attrs={"perm": [1, 0]},
     samples=[
-        *(_of_x((4, 3, 2), perm=perm) for perm in ([0, 1, 2], [2, 0, 1], [-2, 0, -1])),
+        *(_of_x((4, 3, 2), perm=perm) for perm in (None, [0, 1, 2], [2, 0, 1], [-2, 0, -1])),
         _of_x((2, 33, 3, 40), perm=[0, 2, 3, 1]),
         _of_x((), perm=[]),
     ],
@@ -104,6 +103,23 @@ SLICE, SLICE_GRAD = _records(
         *refusing("strides", [0], [1, 1]),
     ],
     least_rank=1,
+)
+SELECT, SELECT_GRAD = _records(
+    lambda x, index, axis=0: np.take(x, index, axis),
+    shapes=lambda shape: {"x": (2, *shape)},
+    attrs={"index": 1},
+    samples=[_of_x((4, 7, 5), axis=-2, index=-7), _of_x((3,), index=2), _of_x((3, 1), index=0)],
+    refusals=[
+        *refusing("index", 2, -3, 0.5),
+        *refusing("axis", 3, -4),
+        Refusal("index", {"x": (0, 3)}, {"index": 0}),
+    ],
+)
+UNSQUEEZE, UNSQUEEZE_GRAD = _records(
+    lambda x, axis: np.expand_dims(x, axis),
+    attrs={"axis": 0},
+    samples=[_of_x((4, 3), axis=axis) for axis in (-3, -1, 1, 2)],
+    refusals=[*refusing("axis", 3, -4), Refusal("out", {"x": (1,) * 16})],
 )
 EXPAND, EXPAND_GRAD = _records(
     _expand,
