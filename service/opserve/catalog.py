@@ -45,6 +45,7 @@ class WeightInfo(BaseModel):
 
 class StoredOpInfo(OpInfo):
     version: int
+    fingerprint: str
     weights: dict[str, WeightInfo]
 
 
@@ -90,7 +91,12 @@ def describe(op: Op, ops: Registry) -> OpInfo:
 def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
     op = snapshot.find(spelling)
     info = describe(op, snapshot.ops)
-    if snapshot.version_of(op.name) is None:
+    if (version := snapshot.version_of(op.name)) is None:
         return info
     weights = {n: WeightInfo(dtype=s.dtype, shape=list(s.shape)) for n, s in op.weights.items()}
-    return StoredOpInfo(**dict(info), version=snapshot.number_of(op.name), weights=weights)
+    return StoredOpInfo(
+        **dict(info),
+        version=snapshot.number_of(op.name),
+        fingerprint=version.fingerprint,
+        weights=weights,
+    )

@@ -1,5 +1,6 @@
 """The ops that a service has at one moment. A request reads one snapshot from start to end."""
 
+import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
@@ -12,6 +13,7 @@ from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
 _NUMBERS = count()
+_FINGERPRINT = re.compile("[0-9a-f]{16}")
 
 
 class Snapshot:
@@ -41,9 +43,17 @@ class Snapshot:
         return self.records[version.op.name].version if version else 1
 
     def plain_name(self, spelling: str) -> str:
-        """Without its `@version`, which must be the current one."""
-        name = spelling.partition("@")[0]
-        if name != spelling and name in self.ops:
+        """Without its `@version` or `@fingerprint`, which must be the current one."""
+        name, at, pin = spelling.partition("@")
+        if _FINGERPRINT.fullmatch(pin) and (version := self.version_of(name)):
+            if pin != version.fingerprint:
+                raise ProblemError(
+                    "version_conflict",
+                    f"{name}: the op has the fingerprint {version.fingerprint}, so its definition "
+                    f"or weights are not those of {quote(spelling)}",
+                    {"op": name, "version": self.number_of(name), "last_request_id": None},
+                )
+        elif at and name in self.ops:
             check_version(spelling, self.number_of(name))
         return name
 

@@ -1,5 +1,6 @@
 """One version of a stored op: a folder that is written once, and never changed."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ class Version:
     op: Op
     needs: Mapping[str, int]  # the bytes of it and of each version inside it, by their ids
     depth: int  # 1 if it has no stored op inside it
+    fingerprint: str  # the same for the same definition and weights, wherever they are stored
 
     @property
     def id(self) -> str:
@@ -118,13 +120,18 @@ def _load(
     if manifest.definition == ONNX:
         from opserve_kernels.onnx import model_op  # a service with no ONNX op need not load it
 
-        op = model_op(manifest.name, definition)
+        op, meaning = model_op(manifest.name, definition), definition
     else:
         graph = GraphFile.model_validate(orjson.loads(definition))
         known = ops.with_models(version.op for version in inner)
         op = op_of_graph(manifest.name, known, graph, tensors.read_specs(folder / WEIGHTS))
+        # A label only says which line of a program made the node.
+        nodes = [{**node, "label": None} for node in graph.nodes]
+        meaning = orjson.dumps([graph.arguments, nodes, graph.outputs, graph.backward])
     needs = {folder.name: len(definition) + (folder / WEIGHTS).stat().st_size}
     for version in inner:
         needs.update(version.needs)
     depth = 1 + max((version.depth for version in inner), default=0)
-    return Version(folder, with_stored_weights(op, str(folder)), needs, depth)
+    others = orjson.dumps([manifest.crc32.get(WEIGHTS), [each.fingerprint for each in inner]])
+    fingerprint = hashlib.blake2b(meaning + others, digest_size=8).hexdigest()
+    return Version(folder, with_stored_weights(op, str(folder)), needs, depth, fingerprint)
