@@ -19,6 +19,7 @@ def if_seed_is_drawn(op: str, attrs: Attrs) -> RandomAttrs | None:
 class UsedAttrs(NamedTuple):
     by_node: list[dict[str, Any]]  # nodes that share an `Attrs` share a dict
     drawn: dict[int, RandomAttrs]  # of the nodes whose seeds the service draws
+    lack_offsets: list[int]  # the random nodes that take the request's offset
 
     @classmethod
     def of(cls, graph: Graph, attrs: Sequence[Attrs]) -> "UsedAttrs":
@@ -30,7 +31,8 @@ class UsedAttrs(NamedTuple):
                 if random := if_seed_is_drawn(graph.nodes[index].op, each):
                     drawn[index] = random
             by_node.append(values)
-        return cls(by_node, drawn)
+        lacking = [n for n, a in enumerate(attrs) if isinstance(a, RandomAttrs) and not a.offset]
+        return cls(by_node, drawn, lacking)
 
     def pickled(self) -> bytes:
         return pickle.dumps(self.by_node)
@@ -39,4 +41,10 @@ class UsedAttrs(NamedTuple):
         by_node = self.by_node.copy()
         for index, attrs in self.drawn.items():
             by_node[index] = attrs.with_drawn_seed().as_used()
-        return UsedAttrs(by_node, self.drawn)
+        return self._replace(by_node=by_node)
+
+    def with_offset(self, offset: int) -> "UsedAttrs":
+        by_node = self.by_node.copy()
+        for index in self.lack_offsets:
+            by_node[index] = {**by_node[index], "offset": offset}
+        return self._replace(by_node=by_node)

@@ -33,6 +33,7 @@ class Call:
     keep: Mapping[str, str] = field(default_factory=dict)
     keep_if: str | None = None
     is_dry_run: bool = False
+    offset: int = 0
 
     def __post_init__(self) -> None:
         if self.options.workspace is None:
@@ -102,6 +103,7 @@ def graph_call(
         fields.keep,
         fields.keep_if,
         fields.dry_run,
+        fields.offset,
     )
 
 

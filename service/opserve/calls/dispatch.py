@@ -1,5 +1,6 @@
 """Take a call through checking, the pool and its workspace, within its deadline."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class KnownCall(NamedTuple):
     inputs: dict[str, Place]
     options: Computing
     decode: Callable[[], Awaitable[Call]]  # for when what its checks assumed has changed
+    offset: int
 
 
 class Result(NamedTuple):
@@ -111,9 +113,10 @@ class Dispatcher:
         if isinstance(call, KnownCall):
             prepared = call.prepared
             if prepared.tiled == tiled and prepared.layout == (state and state.layout):
-                if drawn := len(prepared.attrs.drawn):
-                    draw = prepared.with_new_seeds
-                    prepared = await run_work(caller.arena, draw, is_long=drawn > LONG_GRAPH)
+                if (drawn := len(prepared.attrs.drawn)) or call.offset != prepared.offset:
+                    is_long = drawn + len(prepared.attrs.lack_offsets) > LONG_GRAPH
+                    draw = functools.partial(prepared.redrawn, call.offset)
+                    prepared = await run_work(caller.arena, draw, is_long=is_long)
                 return prepared, call.inputs
             call = await call.decode()
         return await self._preparer.prepare(call, state, caller.arena, check_reply, tiled=tiled)

@@ -113,6 +113,9 @@ class GraphFields(Inspecting):
         description="Workspace tensors, and the values to store as them.",
     )
     keep_if: Name | None = Field(None, description="A one-element bool. If false, nothing is kept.")
+    offset: Annotated[int, Field(ge=0, lt=2**32), NOT_BOOLEAN] = Field(
+        0, description="The offset of each random node whose own is 0, such as a step number."
+    )
     dry_run: bool = Field(False, description="Reply with every value's dtype and shape alone.")
 
 

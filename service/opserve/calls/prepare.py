@@ -56,10 +56,13 @@ class Prepared(NamedTuple):
     # What the checks assumed.
     layout: int | None
     tiled: bool
+    offset: int  # the request's, which `attrs` have
 
-    def with_new_seeds(self) -> "Prepared":
-        attrs = self.attrs.with_new_seeds()
-        return self._replace(job=self.job._replace(attrs=attrs.pickled()), attrs=attrs)
+    def redrawn(self, offset: int) -> "Prepared":
+        """For another request, which has this offset and draws seeds of its own."""
+        attrs = self.attrs.with_new_seeds().with_offset(offset)
+        job = self.job._replace(attrs=attrs.pickled())
+        return self._replace(job=job, attrs=attrs, offset=offset)
 
 
 class _Outline(NamedTuple):
@@ -109,8 +112,11 @@ class Preparer:
             _check_condition(call, results)
             sizes = {outputs[name]: (s.nbytes, s.size, s.dtype) for name, s in replied.items()}
             attrs, layout = UsedAttrs.of(call.graph, call.attrs), workspace and workspace.layout
+            attrs = attrs.with_offset(call.offset) if call.offset else attrs
             job = Run(structure, attrs.pickled(), refs, dict(call.keep), None, call.keep_if)
-            prepared = Prepared(job, attrs, outputs, replied, sizes, cost, layout, tiled)
+            prepared = Prepared(
+                job, attrs, outputs, replied, sizes, cost, layout, tiled, call.offset
+            )
             return prepared, _share_inputs(call, specs, arena)
 
         return await run_work(arena, finish, is_long=is_long)

@@ -72,7 +72,11 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
         stream = arrow_encode.whole_stream(head, result.data.values())
         return Reply(stream, ARROW_STREAM, 200, formats.server_timing(exchange))
     outputs, fields = result.outputs, _reply_fields(exchange, result)
-    if wanted == ARROW_STREAM and _has_one_head(result, outputs):
+    if (
+        wanted == ARROW_STREAM
+        and "offset" not in arrival.counters
+        and _has_one_head(result, outputs)
+    ):
         repeat.reply_heads[worker] = arrow_encode.whole_head(outputs, fields)
     return await replier.encode(outputs, fields, exchange)
 

@@ -29,8 +29,9 @@ MAX_OP_JSON_BYTES = 1 << 15  # a longer one holds tensors
 MAX_CONSTANT_BYTES = 1 << 18
 MAX_QUERY_BYTES = 1024
 MAX_SEEN = 4096
-# The one part of a URL that changes at each step of a loop.
-_VERSION_QUERY = re.compile(rb"if_version=([0-9]{1,18})")
+# The parts of a URL that change at each step of a loop. An op's offset is one of its attributes.
+_VERSION_QUERY = re.compile(rb"if_version=(?P<if_version>[0-9]{1,18})")
+_STEP_QUERY = re.compile(rb"offset=(?P<offset>[0-9]{1,9})(&" + _VERSION_QUERY.pattern + rb")?")
 _BASE64_DATA = re.compile(rb'"data"\s{0,64}:\s{0,64}"[A-Za-z0-9+/_-]{64}')
 
 Offsets = list[tuple[str, int, int, str]]  # each input's name, offset, elements and dtype
@@ -45,12 +46,12 @@ class Arrival(NamedTuple):
     body: Block
     description: bytes | None
     key: Hashable
-    if_version: int | None  # if the query holds that alone
+    counters: Mapping[str, int]  # `if_version` and a graph's `offset`, if the query has no more
     may_hold_constants: bool  # tensors that are part of the description, such as a graph's numbers
 
     @classmethod
     def of(cls, exchange: Exchange, body: Block, sent: str, wanted: str) -> "Arrival":
-        view, query, version = body.view, exchange.scope["query_string"], None
+        view, query, counters = body.view, exchange.scope["query_string"], {}
         if len(query) > MAX_QUERY_BYTES:
             description = None
         elif sent != JSON:
@@ -60,11 +61,14 @@ class Arrival(NamedTuple):
         else:
             is_data = len(view) > arrow_decode.MAX_HEADER_BYTES or _has_base64(view)
             description = None if is_data else bytes(view)
-        if query and (match := _VERSION_QUERY.fullmatch(query)):
-            query, version = None, int(match[1])
-        key = exchange.scope["path"], query, sent, wanted, description, len(view)
+        if query and (
+            match := _VERSION_QUERY.fullmatch(query)
+            or (not exchange.op and _STEP_QUERY.fullmatch(query))
+        ):
+            query, counters = None, {n: int(text) for n, text in match.groupdict().items() if text}
+        key = exchange.scope["path"], query, *counters, sent, wanted, description, len(view)
         # The tensors in one op's JSON are its data, which seldom come twice.
-        return cls(body, description, key, version, not (query or (exchange.op and sent == JSON)))
+        return cls(body, description, key, counters, not (query or (exchange.op and sent == JSON)))
 
 
 class _Inputs(NamedTuple):
@@ -120,9 +124,11 @@ class Repeat:
         self, arrival: Arrival, arena: Arena, decode: Callable[[], Awaitable[Call]]
     ) -> KnownCall:
         options = self._options
-        if arrival.if_version is not None:
-            options = options.model_copy(update={"if_version": arrival.if_version})
-        return KnownCall(self._prepared, self._inputs.places(arrival.body, arena), options, decode)
+        if (version := arrival.counters.get("if_version")) is not None:
+            options = options.model_copy(update={"if_version": version})
+        offset = arrival.counters.get("offset", self._prepared.offset)
+        inputs = self._inputs.places(arrival.body, arena)
+        return KnownCall(self._prepared, inputs, options, decode, offset)
 
 
 class Repeats(Cache[Repeat]):
@@ -150,8 +156,7 @@ class Repeats(Cache[Repeat]):
             self._seen.add(mark)
             return
         is_described = len(description) == len(view) or arrow_decode.is_known(view)
-        has_one_version = arrival.if_version is None or "if_version" not in request.fields
-        if not (is_described and has_one_version):
+        if not (is_described and arrival.counters.keys().isdisjoint(request.fields)):
             return
         if (inputs := _Inputs.of(result.inputs, arrival, arena)) is None:
             return
