@@ -6,13 +6,18 @@ from opserve_client._errors import (
     ConnectionFailedError,
     InvalidRequestError,
     MissingTensorError,
+    NotANumberError,
     OpserveError,
     UnavailableError,
     VersionConflictError,
     WorkspaceGoneError,
 )
 from opserve_client._graph import Graph
-from opserve_client._types import Attr, Reply, Value
+from opserve_client._profiles import Profile
+from opserve_client._training.schedules import warmup_then_decay
+from opserve_client._training.trainer import Step, Trainer
+from opserve_client._types import Attr, Reply
+from opserve_client._values import Value
 from opserve_client._workspaces import AsyncWorkspace, Workspace
 
 __all__ = [
@@ -25,11 +30,16 @@ __all__ = [
     "Graph",
     "InvalidRequestError",
     "MissingTensorError",
+    "NotANumberError",
     "OpserveError",
+    "Profile",
     "Reply",
+    "Step",
+    "Trainer",
     "UnavailableError",
     "Value",
     "VersionConflictError",
     "Workspace",
     "WorkspaceGoneError",
+    "warmup_then_decay",
 ]

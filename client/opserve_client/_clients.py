@@ -11,7 +11,8 @@ import httpx
 from opserve_client import _stored_flows as stored_flows
 from opserve_client import _workspace_flows as workspace_flows
 from opserve_client._errors import invalid
-from opserve_client._graph import Graph, GraphRun
+from opserve_client._graph import Graph
+from opserve_client._graph_requests import GraphRun, Shapes
 from opserve_client._methods import AsyncMethods, Outputs, SyncMethods
 from opserve_client._protocol import Flow, Format, Session, read_reply
 from opserve_client._proxies import proxy_for
@@ -98,9 +99,20 @@ class Client(_Base, SyncMethods):
         outputs: Iterable[str] | None = None,
         device: str | None = None,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
         """Run any op by name, and get the whole reply."""
-        flow = self._session.call(op, inputs, attrs, outputs, device or self._device, timeout)
+        flow = self._session.call(
+            op,
+            inputs,
+            attrs,
+            outputs,
+            device or self._device,
+            timeout,
+            check_nan=check_nan,
+            profile=profile,
+        )
         return self._transport.run(flow)
 
     def run(
@@ -110,11 +122,26 @@ class Client(_Base, SyncMethods):
         attrs: Mapping[str, Any] | None = None,
         *,
         device: str | None = None,
+        offset: int = 0,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
-        """Run a graph, with a value for each of its `input`s and `attr`s."""
+        """Run a graph, with a value for each of its `input`s and `attr`s. `offset` is that of
+        each random node that has none, such as a step number. `check_nan` raises at the first node
+        that outputs a NaN, and `profile` fills the reply's `profile`."""
+        run = GraphRun(graph, inputs, attrs, offset, check_nan=check_nan, profile=profile)
+        return self._transport.run(self._graph_flow(run, device, timeout))
+
+    def shapes(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Shapes:
+        """The dtype and shape that each value would have in `run`. Nothing is computed."""
         return self._transport.run(
-            self._graph_flow(GraphRun(graph, inputs, attrs), device, timeout)
+            GraphRun(graph, inputs, attrs).shapes(self._session, device=self._device)
         )
 
     def put(
@@ -189,8 +216,19 @@ class AsyncClient(_Base, AsyncMethods):
         outputs: Iterable[str] | None = None,
         device: str | None = None,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
-        flow = self._session.call(op, inputs, attrs, outputs, device or self._device, timeout)
+        flow = self._session.call(
+            op,
+            inputs,
+            attrs,
+            outputs,
+            device or self._device,
+            timeout,
+            check_nan=check_nan,
+            profile=profile,
+        )
         return await self._transport.run(flow)
 
     async def run(
@@ -200,10 +238,23 @@ class AsyncClient(_Base, AsyncMethods):
         attrs: Mapping[str, Any] | None = None,
         *,
         device: str | None = None,
+        offset: int = 0,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
-        run = GraphRun(graph, inputs, attrs)
+        run = GraphRun(graph, inputs, attrs, offset, check_nan=check_nan, profile=profile)
         return await self._transport.run(self._graph_flow(run, device, timeout))
+
+    async def shapes(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Shapes:
+        return await self._transport.run(
+            GraphRun(graph, inputs, attrs).shapes(self._session, device=self._device)
+        )
 
     async def put(
         self,

@@ -26,6 +26,10 @@ class MissingTensorError(InvalidRequestError, KeyError):
     """The workspace has no tensor of that name."""
 
 
+class NotANumberError(InvalidRequestError):
+    """`check_nan` found a NaN. The message names the node."""
+
+
 class AccessError(OpserveError):
     """The API key is missing or wrong, or may not change this stored op."""
 
@@ -62,6 +66,7 @@ _BY_CODE: dict[str, type[OpserveError]] = {
     **dict.fromkeys(("unknown_workspace", "workspace_lost"), WorkspaceGoneError),
     **dict.fromkeys(("overloaded", "unavailable"), UnavailableError),
     "name_taken": InvalidRequestError,
+    "not_a_number": NotANumberError,
     "version_conflict": VersionConflictError,
 }
 

@@ -1,20 +1,23 @@
 """Build a graph with the same methods as a direct call, to run it many times."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import os
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opserve_client._arrays import as_attr, as_tensor, check_by_name, refuse_lookalikes
 from opserve_client._errors import invalid
+from opserve_client._listing import listing
 from opserve_client._methods import GraphMethods, Outputs
-from opserve_client._protocol import Ask, Session
-from opserve_client._types import Attr, Reply, Stored, TensorLike, Value, Weight
+from opserve_client._types import Attr, Stored, TensorLike, Weight
+from opserve_client._values import Value
 from opserve_client.wire.message import BareList, Ref, quote
 
 _GRAD = "@GRAD"
 _FIXED = (type(None), bool, int, float, str)
+_LONGEST_FILE_NAME = 200  # a label has up to 256 characters
 
 
 class Graph(GraphMethods):
@@ -32,8 +35,16 @@ class Graph(GraphMethods):
         self._constants: dict[str, TensorLike] = {}
         self._outputs: dict[str, str] = {}
         self._keep: dict[str, str] = {}
+        self._keep_if: str | None = None
         self._backward: str | None = None
+        self._gradients: list[str] = []
         self._kinds: dict[str, str] = {}  # what each name stands for
+
+    def __str__(self) -> str:
+        return listing(self, {})
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self._nodes)} node{'s' * (len(self._nodes) != 1)}>"
 
     def input(self, name: str) -> Value:
         """A tensor that is given on each run."""
@@ -80,6 +91,7 @@ class Graph(GraphMethods):
                 )
             self._add_constant("gradients: upstream", start + _GRAD, upstream)
         self._backward = start
+        self._gradients += [name + _GRAD for name in names]
         # The start's own gradient is the upstream, so those two may share a name.
         return [
             Value(name + _GRAD, self) if name == start else self._named(name + _GRAD, "a gradient")
@@ -94,6 +106,10 @@ class Graph(GraphMethods):
     def keep(self, name: str, value: Value) -> None:
         """Store a value in the workspace when the run ends. A run keeps all of them or none."""
         self._keep[name] = self._name_of(f"keep: {name}", value)
+
+    def keep_if(self, condition: Value) -> None:
+        """Keep nothing unless this one bool is true. The reply's `kept` says which it was."""
+        self._keep_if = self._own_name("keep_if", condition)
 
     def _named(self, name: str, kind: str) -> Value:
         """The service knows a value only by its name, so one of two namesakes would be ignored."""
@@ -125,7 +141,7 @@ class Graph(GraphMethods):
     def _apply(
         self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Outputs
     ) -> Any:
-        values = self._add_node(op, inputs, attrs)
+        values = self.call(op, inputs, attrs)
         return outputs.gather({port: values[port] for port in outputs.names})
 
     def _add_node(
@@ -136,12 +152,15 @@ class Graph(GraphMethods):
             for port, value in inputs.items()
             if value is not None
         }
-        fixed = _filled({n: value for n, value in attrs.items() if not isinstance(value, Attr)}, {})
+        fixed = filled({n: value for n, value in attrs.items() if not isinstance(value, Attr)}, {})
         if all(map(_is_fixed, attrs.values())):
             attrs = fixed
         else:
             self._varying.append(len(self._nodes))
-        self._nodes.append({"op": op, "inputs": reads, "attrs": attrs, "outputs": {}})
+        label = _callers_line()
+        self._nodes.append(
+            {"op": op, "inputs": reads, "attrs": attrs, "outputs": {}, "label": label}
+        )
         return NodeOutputs(self, len(self._nodes) - 1)
 
 
@@ -164,50 +183,6 @@ class NodeOutputs:
         raise TypeError("a graph cannot list a node's outputs; pick each by name, as in ['out']")
 
 
-def stored_form(graph: Graph) -> tuple[dict[str, TensorLike], dict[str, Any]]:
-    """The weights and the fields that store a graph as an op."""
-    if graph._keep:
-        raise invalid("keep: a stored op keeps nothing; return these values with output()")
-    if graph._attrs:
-        raise invalid(f"{graph._attrs[0]}: a stored op's attributes are fixed; give this a value")
-    nodes = graph._nodes.copy()
-    for index in graph._varying:
-        nodes[index] = {**nodes[index], "attrs": _filled(nodes[index]["attrs"], {})}
-    arguments = list(dict.fromkeys(graph._inputs))
-    fields = {"nodes": nodes, "outputs": graph._outputs, "backward": graph._backward}
-    return graph._constants, {"arguments": arguments, **fields}
-
-
-class GraphRun:
-    """One run's request, and the renaming of its reply."""
-
-    def __init__(
-        self, graph: Graph, inputs: Mapping[str, TensorLike] | None, attrs: Mapping[str, Any] | None
-    ) -> None:
-        _check_arguments(graph, inputs, attrs)
-        inputs, attrs = inputs or {}, attrs or {}
-        _check_names("inputs", graph._inputs, inputs)
-        _check_names("attrs", graph._attrs, attrs)
-        self.changes_workspace = bool(graph._keep)
-        self._outputs = dict(graph._outputs)
-        self._inputs = {**graph._constants, **inputs}
-        nodes = graph._nodes.copy()
-        for index in graph._varying:
-            nodes[index] = {**nodes[index], "attrs": _filled(nodes[index]["attrs"], attrs)}
-        self._fields = {
-            "nodes": nodes,
-            "outputs": list(dict.fromkeys(graph._outputs.values())),
-            "backward": graph._backward,
-            "keep": graph._keep or None,
-        }
-
-    def ask(self, session: Session, timeout: float | None, **fields: object) -> Ask:
-        return session.compute("/graph", self._inputs, {**self._fields, **fields}, timeout)
-
-    def renamed(self, reply: Reply) -> Reply:
-        return replace(reply, outputs={name: reply.outputs[v] for name, v in self._outputs.items()})
-
-
 def _is_same(first: TensorLike | None, second: TensorLike) -> bool:
     if first is None or first is second:
         return first is second
@@ -223,26 +198,15 @@ def _is_fixed(value: object) -> bool:
     return is_list or type(value) in _FIXED
 
 
-def _filled(attrs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def filled(attrs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     return {n: as_attr(n, given[v.name] if isinstance(v, Attr) else v) for n, v in attrs.items()}
 
 
-def _check_arguments(graph: object, inputs: Mapping[str, object] | None, attrs: object) -> None:
-    if not isinstance(graph, Graph):
-        raise invalid(
-            f"graph: expected a Graph, got {quote(graph)}; run() reads no model file, and call() "
-            "runs an op by name"
-        )
-    for subject, given in (("inputs", inputs), ("attrs", attrs)):
-        if given is not None:
-            check_by_name(subject, given)
-    for name, value in (inputs or {}).items():
-        if value is None:  # it would be left out, and a stored namesake read in its place
-            raise invalid(f"{name}: expected a tensor, got None")
-
-
-def _check_names(kind: str, declared: Sequence[str], given: Mapping[str, object]) -> None:
-    if set(declared) != set(given):
-        raise invalid(
-            f"{kind}: expected {sorted(set(declared))} for this graph, got {sorted(given)}"
-        )
+def _callers_line() -> str:
+    """The file name and line of the nearest caller outside the SDK."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame = frame.f_back
+    name = os.path.basename(frame.f_code.co_filename)[-_LONGEST_FILE_NAME:]
+    name = name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
+    return f"{name}:{frame.f_lineno}"

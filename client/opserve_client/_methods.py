@@ -3,7 +3,8 @@
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Never, TypeVar, cast
 
-from opserve_client._types import Attr, TensorLike, Value, numbered
+from opserve_client._types import Attr, TensorLike, numbered
+from opserve_client._values import Value
 from opserve_client.wire.message import Array
 
 T = TypeVar("T")
@@ -286,6 +287,8 @@ class _Methods(
         grad: In,
         moment1: In,
         moment2: In,
+        rate_factor: In | None = None,
+        steps_before: In | None = None,
         *,
         learning_rate: float | Late,
         step: int | Late,
@@ -298,9 +301,18 @@ class _Methods(
 
         m = β₁·moment1 + (1 - β₁)·grad and v = β₂·moment2 + (1 - β₂)·grad². param_out = (1 -
         learning_rate·weight_decay)·param - learning_rate·m/(1 - β₁ᵗ)/(√(v/(1 - β₂ᵗ)) + epsilon).
-        It takes float32 and float64 only, since 16-bit moments underflow.
+        It takes float32 and float64 only, since 16-bit moments underflow. The 0-d `rate_factor`
+        multiplies `learning_rate`, and the 0-d `steps_before`, from 0 up, is added to `step`. With
+        those, a training loop need change no attribute.
         """
-        inputs = {"param": param, "grad": grad, "moment1": moment1, "moment2": moment2}
+        inputs = {
+            "param": param,
+            "grad": grad,
+            "moment1": moment1,
+            "moment2": moment2,
+            "rate_factor": rate_factor,
+            "steps_before": steps_before,
+        }
         attrs = {
             "learning_rate": learning_rate,
             "step": step,
@@ -591,6 +603,17 @@ class _Methods(
         attrs: dict[str, Any] = {}
         outputs = Outputs(("out",))
         return cast(One, self._apply("floor", inputs, attrs, outputs))
+
+    def full_like(self, x: In, *, fill_value: int | float | Late) -> One:
+        """One number, in the dtype and shape of x.
+
+        A float is rounded once. An integer type or bool must hold the number exactly. The values
+        of x are not read, so its gradient is 0.
+        """
+        inputs = {"x": x}
+        attrs = {"fill_value": fill_value}
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("full_like", inputs, attrs, outputs))
 
     def gather(self, x: In, index: In, *, axis: int | Late = 0) -> One:
         """Pick slices by their indices.
@@ -928,6 +951,17 @@ class _Methods(
         outputs = Outputs(("x_grad",))
         return cast(One, self._apply("scale_grad", inputs, attrs, outputs))
 
+    def select(self, x: In, *, index: int | Late, axis: int | Late = 0) -> One:
+        """Take one index on an axis, and drop the axis.
+
+        With `axis` 1 it is NumPy's x[:, index]. A negative index counts from the end, and one out
+        of range is refused. Paddle has no such op.
+        """
+        inputs = {"x": x}
+        attrs = {"index": index, "axis": axis}
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("select", inputs, attrs, outputs))
+
     def sgd(self, param: In, grad: In, *, learning_rate: float | Late) -> One:
         """One step of gradient descent.
 
@@ -1091,15 +1125,25 @@ class _Methods(
         outputs = Outputs(("out", "indices"), TopkResult)
         return cast(TopkResultT, self._apply("topk", inputs, attrs, outputs))
 
-    def transpose(self, x: In, *, perm: Sequence[int] | Late) -> One:
+    def transpose(self, x: In, *, perm: Sequence[int] | Late | None = None) -> One:
         """Reorder the axes.
 
-        Axis i of out is axis perm[i] of x.
+        Axis i of out is axis perm[i] of x. With no `perm`, the axes are reversed.
         """
         inputs = {"x": x}
         attrs = {"perm": perm}
         outputs = Outputs(("out",))
         return cast(One, self._apply("transpose", inputs, attrs, outputs))
+
+    def unsqueeze(self, x: In, *, axis: int | Late) -> One:
+        """Add an axis of size 1.
+
+        It is `numpy.expand_dims`, for one axis.
+        """
+        inputs = {"x": x}
+        attrs = {"axis": axis}
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("unsqueeze", inputs, attrs, outputs))
 
     def where(self, condition: In, x: In, y: In) -> One:
         """Choose between two tensors.

@@ -3,6 +3,7 @@ reply means. A flow is a generator that yields each request or pause, and does n
 
 import functools
 import random
+import re
 import secrets
 import time
 from collections.abc import Generator, Iterable, Mapping
@@ -16,6 +17,7 @@ import orjson
 
 from opserve_client import _errors as errors
 from opserve_client._arrays import as_attr, as_tensors, check_by_name
+from opserve_client._profiles import Kernel, Profile
 from opserve_client._proxies import without_password
 from opserve_client._types import Reply, Stored
 from opserve_client.wire import arrow_decode, arrow_encode, json_codec
@@ -39,6 +41,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 # The service's own 504 should come first, since it says more than a silence does.
 _GRACE_SECONDS = 2
 _LONGEST_TIMEOUT = 1e6  # stands for infinity, which a socket does not take
+_TIMING = re.compile(r"(\w+);dur=(\d+\.?\d*)")
 
 
 class Request(NamedTuple):
@@ -190,6 +193,7 @@ class Session:
         outputs: Iterable[str] | None,
         device: str | None,
         timeout: float | None,
+        **switches: bool,
     ) -> Flow[Reply]:
         path = op_path(op)
         check_by_name("inputs", inputs)
@@ -198,6 +202,7 @@ class Session:
             "attrs": {name: as_attr(name, value) for name, value in (attrs or {}).items()},
             "outputs": outputs if outputs is None or isinstance(outputs, str) else list(outputs),
             "device": device,
+            **{name: True for name, is_on in switches.items() if is_on},
         }
         ask = self.compute(path, inputs, fields, timeout)
         return read_reply((yield from self.send(ask)))
@@ -265,6 +270,15 @@ def read_reply(response: Response) -> Reply:
         described = fields["attrs"], fields["device"], fields["backend"]
     except KeyError as error:
         raise _unexpected(response, f"it lacks {error}") from None
+    headers, kernels = response.headers, fields.get("profile")
     return Reply(
-        outputs, *described, response.headers.get("x-request-id", ""), fields.get("version")
+        outputs,
+        *described,
+        headers.get("x-request-id", ""),
+        fields.get("version"),
+        fields.get("kept"),
+        None
+        if kernels is None
+        else Profile(Kernel(k["nodes"], k["kind"], k["ms"]) for k in kernels),
+        {name: float(ms) for name, ms in _TIMING.findall(headers.get("server-timing", ""))},
     )

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,28 +23,36 @@ _TOO_LARGE = 413
 
 
 def save(
-    workspace: WorkspaceFlows, path: str | os.PathLike[str], metadata: Mapping[str, str] | None
+    workspace: WorkspaceFlows,
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None,
+    names: Iterable[str] | None,
 ) -> Flow[None]:
     description = yield from workspace.describe()
     sizes = {
         name: DTYPES[spec["dtype"]].itemsize * math.prod(spec["shape"])
         for name, spec in description["tensors"].items()
     }
-    with _blaming(path):
+    if names is not None:
+        names = [names] if isinstance(names, str) else list(names)
+        if missing := [name for name in names if name not in sizes]:
+            raise errors.MissingTensorError(f"no tensor is named {missing[0]!r}", "not_found", 404)
+        sizes = {name: sizes[name] for name in names}
+    with blaming(path):
         _checkpoints.check_can_save(Path(path), sizes, metadata or {})
-    tensors = yield from _snapshot(workspace, sizes, description["version"])
-    with _blaming(path):
+    tensors = yield from _snapshot(workspace, sizes, description["version"], names)
+    with blaming(path):
         _checkpoints.save(Path(path), tensors, metadata or {})
 
 
 def _snapshot(
-    workspace: WorkspaceFlows, sizes: Mapping[str, int], version: int
+    workspace: WorkspaceFlows, sizes: Mapping[str, int], version: int, chosen: list[str] | None
 ) -> Flow[dict[str, Array]]:
-    """Every tensor, as they all were at one moment."""
+    """The chosen tensors, or with None every one, as they all were at one moment."""
     tensors: dict[str, Array] = {}
 
     def fetch(names: list[str]) -> Flow[None]:
-        is_all = len(names) == len(sizes)  # one request is a snapshot by itself
+        is_all = chosen is None and len(names) == len(sizes)  # one request is a snapshot by itself
         flow = workspace.fetch(None) if is_all else workspace.fetch(names, version)
         tensors.update((yield from flow))
 
@@ -52,7 +60,7 @@ def _snapshot(
         yield from _in_batches(sizes, fetch)
     except errors.VersionConflictError as conflict:
         try:
-            return (yield from workspace.fetch(None))
+            return (yield from workspace.fetch(chosen))
         except errors.OpserveError as error:
             if error.status != _TOO_LARGE:
                 raise
@@ -65,7 +73,7 @@ def _snapshot(
 
 
 def load(workspace: WorkspaceFlows, path: str | os.PathLike[str]) -> Flow[dict[str, str]]:
-    with _blaming(path):  # refuse any tensor before one is stored
+    with blaming(path):  # refuse any tensor before one is stored
         checkpoint = _checkpoints.Checkpoint(Path(path))
         dtypes = {name: checkpoint.dtype(name) for name in checkpoint.names}
         for name, dtype in dtypes.items():
@@ -83,7 +91,7 @@ def load(workspace: WorkspaceFlows, path: str | os.PathLike[str]) -> Flow[dict[s
 
 
 @contextlib.contextmanager
-def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

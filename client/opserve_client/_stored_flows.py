@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from opserve_client._errors import invalid
-from opserve_client._graph import Graph, stored_form
+from opserve_client._graph import Graph
+from opserve_client._graph_requests import stored_form
 from opserve_client._onnx_files import read_onnx
 from opserve_client._protocol import Ask, Flow, Session, op_path, read_json, read_tensors
 from opserve_client.wire.message import Array, quote

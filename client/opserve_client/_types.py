@@ -9,12 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opserve_client._errors import invalid
+from opserve_client._profiles import Profile
 from opserve_client.wire.message import Array
-
-_CONDITIONS = {
-    *("equal", "less_than", "less_equal", "isfinite"),
-    *("logical_and", "logical_or", "logical_not"),
-}
 
 
 class SupportsDLPack(Protocol):
@@ -38,7 +34,7 @@ class Placeholder:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Number | np.generic | np.ndarray):
             self._refuse()
-        return type(other) is type(self) and vars(other) == vars(self)
+        return vars(other) == vars(self) if type(other) is type(self) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(tuple(vars(self).values()))
@@ -70,24 +66,6 @@ TensorLike = ArrayLike | SupportsDLPack | Stored | Weight
 
 
 @dataclass(frozen=True, eq=False)
-class Value(Placeholder):
-    """A tensor in a graph, which exists only while the graph runs."""
-
-    description = "a graph's value"
-    remedy = "pass it as an input to that graph's ops, or to its output() and run the graph"
-
-    name: str
-    graph: object = field(repr=False)
-
-    def __bool__(self) -> bool:
-        """`if bias:` asks whether there is one. `if g.equal(a, b):` asks what is not known yet."""
-        op, _, rest = self.name.partition(":")
-        if rest and op in _CONDITIONS:
-            self._refuse()
-        return True
-
-
-@dataclass(frozen=True, eq=False)
 class Attr(Placeholder):
     """An attribute in a graph whose value is given on each run."""
 
@@ -105,6 +83,10 @@ class Reply:
     backend: str
     request_id: str
     version: int | None = None  # the workspace's, if there is one
+    kept: bool | None = None  # for a graph with `keep_if`
+    profile: Profile | None = None  # if it was asked for
+    # The milliseconds that the call spent in the service's "queue", and in "compute".
+    timings: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 def numbered(tensors: Iterable[Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import numpy as np
 from opserve_client import _errors as errors
 from opserve_client import _stored_flows
 from opserve_client._arrays import as_tensors, is_widened
-from opserve_client._graph import Graph, GraphRun
+from opserve_client._graph import Graph
+from opserve_client._graph_requests import GraphRun, Shapes
 from opserve_client._protocol import (
     Ask,
     Flow,
@@ -171,6 +172,9 @@ class WorkspaceFlows:
         reply = run.renamed(read_reply(response))
         self.version = reply.version or 0
         return reply
+
+    def shapes(self, run: GraphRun) -> Flow[Shapes]:
+        return run.shapes(self._session, workspace=self.id)
 
     def put(
         self, name: str, graph: Graph, timeout: float | None, *, batch: bool

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from opserve_client import _saving
 from opserve_client._errors import OpserveError
-from opserve_client._graph import Graph, GraphRun
+from opserve_client._graph import Graph
+from opserve_client._graph_requests import GraphRun, Shapes
 from opserve_client._transport import AsyncTransport, Transport
 from opserve_client._types import Reply, Stored, TensorLike
 from opserve_client._workspace_flows import WorkspaceFlows
@@ -96,10 +97,23 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         attrs: Mapping[str, Any] | None = None,
         *,
         if_version: int | None = None,
+        offset: int = 0,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
         """Run a graph that reads and keeps this workspace's tensors."""
-        return self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
+        run = GraphRun(graph, inputs, attrs, offset, check_nan=check_nan, profile=profile)
+        return self._run(self._flows.run(run, if_version, timeout))
+
+    def shapes(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Shapes:
+        """The dtype and shape that each value would have in `run`. Nothing is computed."""
+        return self._run(self._flows.shapes(GraphRun(graph, inputs, attrs)))
 
     def put(
         self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
@@ -107,9 +121,16 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         """Store a graph as an op. The tensors that it reads here are copied, as its weights."""
         return self._run(self._flows.put(name, graph, timeout, batch=batch))
 
-    def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
-        """Write one version's tensors to a safetensors file, replacing it whole or not at all."""
-        self._run(_saving.save(self._flows, path, metadata))
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, str] | None = None,
+        *,
+        names: Iterable[str] | None = None,
+    ) -> None:
+        """Write some tensors of one version, by default all, to a safetensors file. That is
+        replaced whole or not at all."""
+        self._run(_saving.save(self._flows, path, metadata, names))
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
         """Add or replace the tensors of a safetensors file, or of the shards that an `index.json`
@@ -164,9 +185,21 @@ class AsyncWorkspace(_Handle):
         attrs: Mapping[str, Any] | None = None,
         *,
         if_version: int | None = None,
+        offset: int = 0,
         timeout: float | None = None,
+        check_nan: bool = False,
+        profile: bool = False,
     ) -> Reply:
-        return await self._run(self._flows.run(GraphRun(graph, inputs, attrs), if_version, timeout))
+        run = GraphRun(graph, inputs, attrs, offset, check_nan=check_nan, profile=profile)
+        return await self._run(self._flows.run(run, if_version, timeout))
+
+    async def shapes(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, TensorLike] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Shapes:
+        return await self._run(self._flows.shapes(GraphRun(graph, inputs, attrs)))
 
     async def put(
         self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
@@ -174,9 +207,13 @@ class AsyncWorkspace(_Handle):
         return await self._run(self._flows.put(name, graph, timeout, batch=batch))
 
     async def save(
-        self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, str] | None = None,
+        *,
+        names: Iterable[str] | None = None,
     ) -> None:
-        await self._run(_saving.save(self._flows, path, metadata))
+        await self._run(_saving.save(self._flows, path, metadata, names))
 
     async def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
         return await self._run(_saving.load(self._flows, path))

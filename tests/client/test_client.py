@@ -31,9 +31,13 @@ def test_the_public_names():
         "Attr",
         "Client",
         "Graph",
+        "Profile",
         "Reply",
+        "Step",
+        "Trainer",
         "Value",
         "Workspace",
+        "warmup_then_decay",
     ]
 
 

@@ -34,7 +34,14 @@ PLACEHOLDERS = {
 def test_numpy_and_python_cannot_compute_with_a_placeholder(ops, make):
     with ops.workspace() as workspace:
         held = make(workspace)
-    for compute in (np.sum, np.max, np.shape, np.asarray, lambda v: v == 0, lambda v: v != X):
+    for compute in (
+        np.sum,
+        np.max,
+        np.shape,
+        np.asarray,
+        lambda v: bool(v == 0),
+        lambda v: bool(v != X),
+    ):
         with pytest.raises(TypeError, match="no numbers here"):
             compute(held)
     assert held in {held}

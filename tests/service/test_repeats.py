@@ -59,6 +59,35 @@ def test_each_repeat_of_an_op_uses_the_seed_that_it_reports(ops):
         assert ops.call("dropout_grad", inputs, {"fix_seed": False}).attrs["seed"] is None
 
 
+def test_each_repeat_of_a_graph_has_its_own_offset(ops):
+    graph, x = Graph(), np.ones(256, "f4")
+    given = graph.input("x")
+    graph.output(free=graph.dropout(given, seed=1).mask, drawn=graph.dropout(given).mask)
+    graph.output(fixed=graph.dropout(given, seed=1, offset=9).mask)
+    fixed = Graph()
+    fixed.output(free=fixed.dropout(fixed.input("x"), seed=1).mask)
+    for offset in (0, 0, 0, 3, 4, 5, 6, 6, 0, 2**32 - 1, 2**32 - 1, 2**32 - 1, 7):
+        reply = ops.run(graph, {"x": x}, offset=offset)
+        assert [attrs["offset"] for attrs in reply.attrs] == [offset, offset, 9]
+        for mask, attrs in zip(reply.outputs.values(), reply.attrs, strict=True):
+            assert (mask == ops.dropout(x, **attrs).mask).all()
+        assert ops.run(fixed, {"x": x}, offset=offset).attrs[0]["offset"] == offset
+
+
+def test_an_offset_is_checked_on_a_repeat_too(server):
+    def post(query, **fields):
+        nodes = [{"op": "dropout", "inputs": {"x": "x"}, "outputs": {"out": "y"}}]
+        graph = {"inputs": {"x": 1}, "nodes": nodes, "outputs": ["y"], **fields}
+        return server.http.post(f"/graph?{query}", json=graph)
+
+    for n in TIMES:
+        assert post(f"offset={n}").json()["attrs"][0]["offset"] == n
+        assert post("offset=2", offset=2).status_code == 200
+    assert_problem(post("offset=3", offset=2), 422, "invalid_request", "offset")
+    assert_problem(post(f"offset={2**32}"), 422, "invalid_request", "offset")
+    assert_problem(post("offset=1&if_version=1"), 422, "invalid_request", "if_version")
+
+
 def test_nodes_that_are_alike_draw_different_seeds(ops):
     graph = Graph()
     x = graph.input("x")

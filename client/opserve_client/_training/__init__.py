@@ -1,0 +1,1 @@
+"""Fine-tuning, made of graphs that run in a workspace."""

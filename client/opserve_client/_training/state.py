@@ -1,0 +1,79 @@
+"""A trainer's tensors in its workspace. A saved run is these same tensors in a file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from opserve_client._errors import invalid
+from opserve_client._graph import Graph
+from opserve_client._training.weights import Trained, Weights, wide_dtype
+from opserve_client.wire.message import Array, quote
+
+STEPS = "trainer.steps"
+SETUP = "trainer.setup"  # JSON, as bytes
+_FORMAT = 1
+
+
+def optimizer_names(name: str, weight: Trained) -> tuple[str, str, str]:
+    """What AdamW updates: the weight, or a 16-bit one's float32 copy, and the two moments."""
+    updated = name if weight.dtype == wide_dtype(weight.dtype) else f"{name}.float32"
+    return updated, f"{name}.moment1", f"{name}.moment2"
+
+
+def state_names(weights: Weights) -> list[str]:
+    own = ((name, *optimizer_names(name, w)) for name, w in weights.trained.items())
+    return list(dict.fromkeys([STEPS, SETUP, *(name for names in own for name in names)]))
+
+
+def setup_of(weights: Weights) -> dict[str, Any]:
+    """All that must be as it was for a run's tensors to mean what they did."""
+    return {
+        "format": _FORMAT,
+        "ops": weights.fingerprints,
+        "weights": {name: f"{w.dtype} {w.shape}" for name, w in weights.trained.items()},
+        "lora_scale": weights.lora.scale if weights.adapted() else None,
+    }
+
+
+def first_state(weights: Weights) -> Graph:
+    """It stores all of the state at once, so that a workspace never has only a part."""
+    g = Graph()
+    g.keep(STEPS, g.cast(0, dtype="int64"))
+    setup = np.frombuffer(orjson.dumps(setup_of(weights)), np.uint8)
+    g.keep(SETUP, g.cast(setup, dtype="uint8"))
+    for name, weight in weights.trained.items():
+        start = g.stored(name) if weight.start is None else weight.start
+        updated, *moments = optimizer_names(name, weight)
+        wide = g.cast(start, dtype=wide_dtype(weight.dtype))
+        g.keep(updated, wide)
+        if updated != name:
+            g.keep(name, wide.astype(weight.dtype))
+        for moment in moments:
+            g.keep(moment, g.full_like(wide, fill_value=0))
+    return g
+
+
+def check_can_resume(subject: str, saved: Array, weights: Weights) -> None:
+    try:
+        difference = next(_differences(orjson.loads(saved.tobytes()), setup_of(weights)), None)
+    except (ValueError, LookupError, TypeError):
+        difference = f"its {SETUP} is damaged"
+    if difference:
+        raise invalid(f"{subject} holds a run that this trainer cannot resume: {difference}")
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    if old["format"] != _FORMAT:
+        yield f"it has the format {quote(old['format'])}, which needs a later opserve"
+    for op in sorted({*old["ops"], *new["ops"]}):
+        if (then := dict(old["ops"]).get(op)) != (now := new["ops"].get(op)):
+            used, uses = (f"{op}@{each}" if each else f"no {op}" for each in (then, now))
+            yield f"it used {used}, and this one uses {uses}"
+    for name in sorted({*old["weights"], *new["weights"]}):
+        then, now = (dict(setup["weights"]).get(name, "not trained") for setup in (old, new))
+        if then != now:
+            yield f"{quote(name)} was {then}, and is now {now}"
+    if old["lora_scale"] != new["lora_scale"]:
+        yield f"lora_alpha/lora_rank was {old['lora_scale']}, and is now {new['lora_scale']}"
