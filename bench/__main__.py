@@ -1,6 +1,6 @@
 """Run benchmarks, print their tables, and put them in docs/performance.md.
 
-make bench                  # kernels, wire, graphs, transformer, stored and startup
+make bench                  # kernels, wire, graphs, transformer, stored, training and startup
 make bench ARGS="kills soak limits abuse"
 """
 
@@ -9,7 +9,18 @@ import re
 import signal
 import sys
 
-from bench import abuse, faults, graphs, kernels, limits, startup, stored, transformer, wire
+from bench import (
+    abuse,
+    faults,
+    graphs,
+    kernels,
+    limits,
+    startup,
+    stored,
+    training,
+    transformer,
+    wire,
+)
 from bench.processes import ROOT
 
 SECTIONS = {
@@ -18,6 +29,7 @@ SECTIONS = {
     "graphs": graphs.measure,
     "transformer": transformer.measure,
     "stored": stored.measure,
+    "training": training.measure,
     "startup": startup.measure,
     "kills": faults.measure_kills,
     "soak": faults.measure_soak,
@@ -32,7 +44,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:6]
+        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:7]
     )
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():

@@ -100,7 +100,7 @@ class Contender:
 
 
 @contextlib.contextmanager
-def contender(name: str, threads: int) -> Iterator[Contender]:
+def contender(name: str, threads: int, module: str = "bench.contender") -> Iterator[Contender]:
     python = sys.executable if name in ("opserve", "copy", "NumPy") else PEERS_BIN / "python"
     counts = dict.fromkeys(
         ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)
@@ -112,6 +112,6 @@ def contender(name: str, threads: int) -> Iterator[Contender]:
         "PYTHONWARNINGS": "ignore",
         "GLOG_minloglevel": "2",
     }
-    command = [python, "-m", "bench.contender", name, threads]
+    command = [python, "-m", module, name, threads]
     with _group(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Contender(process)
