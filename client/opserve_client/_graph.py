@@ -1,7 +1,5 @@
 """Build a graph with the same methods as a direct call, to run it many times."""
 
-import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from opserve_client._arrays import as_attr, as_tensor, check_by_name, refuse_lookalikes
 from opserve_client._errors import invalid
+from opserve_client._labels import callers_line
 from opserve_client._listing import listing
 from opserve_client._methods import GraphMethods, Outputs
 from opserve_client._types import Attr, Stored, TensorLike, Weight
@@ -17,7 +16,8 @@ from opserve_client.wire.message import BareList, Ref, quote
 
 _GRAD = "@GRAD"
 _FIXED = (type(None), bool, int, float, str)
-_LONGEST_FILE_NAME = 200  # a label has up to 256 characters
+# As with an operator, a number beside a tensor takes that tensor's dtype in these.
+_CHOOSING = ("where", "maximum", "minimum")
 
 
 class Graph(GraphMethods):
@@ -141,6 +141,9 @@ class Graph(GraphMethods):
     def _apply(
         self, op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Outputs
     ) -> Any:
+        for port, other in ("xy", "yx") if op in _CHOOSING else ():
+            if isinstance(like := inputs[other], Value) and like.graph is self:
+                inputs = {**inputs, port: like._in_own_dtype(inputs[port])}
         values = self.call(op, inputs, attrs)
         return outputs.gather({port: values[port] for port in outputs.names})
 
@@ -157,7 +160,7 @@ class Graph(GraphMethods):
             attrs = fixed
         else:
             self._varying.append(len(self._nodes))
-        label = _callers_line()
+        label = callers_line()
         self._nodes.append(
             {"op": op, "inputs": reads, "attrs": attrs, "outputs": {}, "label": label}
         )
@@ -200,13 +203,3 @@ def _is_fixed(value: object) -> bool:
 
 def filled(attrs: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     return {n: as_attr(n, given[v.name] if isinstance(v, Attr) else v) for n, v in attrs.items()}
-
-
-def _callers_line() -> str:
-    """The file name and line of the nearest caller outside the SDK."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
-        frame = frame.f_back
-    name = os.path.basename(frame.f_code.co_filename)[-_LONGEST_FILE_NAME:]
-    name = name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
-    return f"{name}:{frame.f_lineno}"

@@ -46,7 +46,16 @@ def _is_tensor(item: object) -> bool:
     return isinstance(item, Placeholder | np.ndarray | list)
 
 
+def _is_mask(item: object) -> bool:
+    """The service would read a list of bools as the indices 0 and 1."""
+    while isinstance(item, list | tuple) and item:
+        item = item[0]
+    return isinstance(item, bool) or getattr(item, "dtype", None) == np.bool_
+
+
 def _checked(item: Any) -> Any:
+    if _is_tensor(item) and _is_mask(item):
+        raise invalid("index: expected indices, got a mask; use numpy.flatnonzero(mask), or where")
     if item is None or item is Ellipsis or isinstance(item, slice) or _is_tensor(item):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):

@@ -9,6 +9,7 @@ import numpy as np
 
 from opserve_client._errors import invalid
 from opserve_client._indexing import indexing_nodes
+from opserve_client._labels import callers_line
 from opserve_client._types import Placeholder, Stored, TensorLike, Weight
 from opserve_client.wire.message import quote
 
@@ -194,15 +195,20 @@ class _Equality(Value):
     its node only when it is used as a tensor, and its truth says whether the two are one value."""
 
     _parts: tuple[Value, Any, bool]
+    _line: str  # where the comparison was written, which is not where its node is added
 
     def __init__(self, x: Value, y: object, *, is_negated: bool) -> None:
-        vars(self).update(graph=x.graph, _parts=(x, y, is_negated))
+        vars(self).update(graph=x.graph, _parts=(x, y, is_negated), _line=callers_line())
 
     @functools.cached_property
     def name(self) -> str:
         x, y, is_negated = self._parts
+        first = len(self.graph._nodes)
         equal = x._pair("equal", x, y)
-        return (~equal if is_negated else equal).name
+        name = (~equal if is_negated else equal).name
+        for node in self.graph._nodes[first:]:
+            node["label"] = self._line
+        return name
 
     def __bool__(self) -> bool:
         x, y, is_negated = self._parts
