@@ -13,9 +13,9 @@ from tests.support.server import ROOT, clean_environment
 from tests.support.simulated_gpu.machine import Machine
 
 
-def run_example(name, server, folder):
+def run_example(name, server, folder, **variables):
     command = [sys.executable, ROOT / "examples" / name]
-    environment = clean_environment(OPSERVE_URL=server.url if server else "")
+    environment = clean_environment(OPSERVE_URL=server.url if server else "", **variables)
     ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     return ended.stdout
@@ -43,6 +43,17 @@ def test_minilm_finds_the_sentence_that_means_the_same(server, tmp_path):
     lines = run_example("minilm.py", server, tmp_path).splitlines()
     itself, paraphrase, other = (float(line.split()[0]) for line in lines)
     assert itself == 1 > paraphrase > other + 0.3
+
+
+@pytest.mark.slow  # it downloads a model
+@pytest.mark.timeout(600)
+def test_fine_tuning_raises_the_held_out_accuracy_of_an_op_for_another_key(start_server, tmp_path):
+    server = start_server(env={"OPSERVE_API_KEYS": "trainer,caller"})
+    keys = {"OPSERVE_API_KEY": "trainer", "OTHER_KEY": "caller"}
+    output = run_example("fine_tune.py", server, tmp_path, **keys)
+    before, after = map(float, re.findall(r"([\d.]+)%", output))
+    assert after > max(before + 5, 80)
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def embedded_by_onnx_runtime(inputs):
