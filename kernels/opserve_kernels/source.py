@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from opserve_kernels.backends.cuda import render as cuda
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Pass
 from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES, HostArray, spec_of
@@ -11,8 +12,20 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ir.formula.kernel import Body, trace
+from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
+from opserve_kernels.legends import Legends
+from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
+
+# The tasks that no formula describes.
+OTHER_TASKS: dict[type, str] = {
+    Product: "a matrix product",
+    Gather: "a gather",
+    Scatter: "a scatter",
+    TopK: "a selection",
+    Check: "a check of the indices",
+}
 
 
 def example_dtypes(op: Op) -> tuple[str, ...]:
@@ -37,15 +50,20 @@ def example_attrs(op: Op, dtype: str) -> dict[str, object]:
     return {**op.example_attrs, **makes}
 
 
-def example_program(op: Op, dtype: str, given: Iterable[tuple[str, object]] = ()) -> Program:
-    """The op's example in some dtype, with other attributes if any are given."""
+def parse_example_attrs(op: Op, dtype: str, given: Iterable[tuple[str, object]] = ()) -> Attrs:
+    """Those of the op's example, except where others are given."""
     given = list(given)
     replaced = {op.attrs.legacy_names.get(name, name) for name, _ in given}
     defaults = [(name, v) for name, v in example_attrs(op, dtype).items() if name not in replaced]
     try:
-        attrs = op.parse_attrs(defaults + given)
+        return op.parse_attrs(defaults + given)
     except OpError as error:
         raise OpError(f"{op.name}: {error}") from None
+
+
+def example_program(op: Op, dtype: str, attrs: Attrs | None = None) -> Program:
+    """The op's example in some dtype."""
+    attrs = parse_example_attrs(op, dtype) if attrs is None else attrs
     specs = {name: spec_of(array) for name, array in example_inputs(op, dtype).items()}
     return lower(
         Registry([op]), Graph.of_op(op.name, specs, None, attrs.structure()), [attrs], specs
@@ -57,22 +75,29 @@ def kernels_of(program: Program) -> list[Body]:
     return list(dict.fromkeys(trace(task.kernel) for task in tasks if isinstance(task, Pass)))
 
 
-def source_of(kernels: list[Body], backend: str) -> str:
+def source_of(program: Program, attrs: Attrs, backend: str) -> str:
     """One file that compiles as it is. Several kernels are numbered in the order they run."""
-    names = [f"_{number}" if len(kernels) > 1 else "" for number in range(len(kernels))]
-    if backend == "cuda":
-        from opserve_kernels.backends.cuda.render import ENTRY_POINT, render
+    kernels = kernels_of(program)
+    suffixes = {k: f"_{number}" * (len(kernels) > 1) for number, k in enumerate(kernels)}
+    entry_point, comment = (cuda.ENTRY_POINT, "//") if backend == "cuda" else ("@kernel", ";")
+    legends, lines = Legends(program, attrs), []
+    for task in program.plan(tiled=False).tasks:
+        if isinstance(task, Pass):
+            lines.append(f"Launch {entry_point}{suffixes[trace(task.kernel)]} with:")
+            lines += [f"  {line}" for line in legends.of(task, backend)]
+        else:
+            lines += [f"Do {OTHER_TASKS[type(task)]}, which is not in this file."]
+    texts = ["".join(f"{comment} {line}\n" for line in lines)]
+    for kernel, suffix in suffixes.items():
+        text = _rendered(kernel, backend).replace(entry_point, entry_point + suffix)
+        is_wrapped = backend == "cuda" and suffix
+        texts.append(f"namespace kernel{suffix} {{\n{text}}}\n" if is_wrapped else text)
+    return "\n".join(texts)
 
-        if len(kernels) == 1:
-            return render(kernels[0])
-        return "\n".join(
-            f"namespace kernel{name} {{\n{render(k).replace(ENTRY_POINT, ENTRY_POINT + name)}}}\n"
-            for name, k in zip(names, kernels, strict=True)
-        )
+
+def _rendered(kernel: Body, backend: str) -> str:
+    if backend == "cuda":
+        return cuda.render(kernel)
     from opserve_kernels.backends.llvm import render as llvm
 
-    functions = (
-        llvm.render(k).replace("@kernel", f"@kernel{name}")
-        for name, k in zip(names, kernels, strict=True)
-    )
-    return "\n".join(functions)
+    return llvm.render(kernel)

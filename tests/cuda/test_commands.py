@@ -130,6 +130,32 @@ def test_nvcc_compiles_the_source_as_it_is(words, opserve, tmp_path):
     assert (built.returncode, built.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize(
+    ("backend", "declarations"),
+    [
+        ("cuda", ["alignas(8) int {};", "alignas(8) float {};", "View<u8> {};"]),
+        ("llvm", ["{} = load i32,", "{} = load double,", "{}.address = load ptr"]),
+    ],
+)
+def test_the_source_tells_the_threshold_from_the_scale(opserve, backend, declarations):
+    source = opserve(f"source dropout p=0.75 --backend {backend}")[1]
+    meanings = [f"threshold = {3 * 2**22}, from p=0.75", "scale = 4.0, from", "the output mask"]
+    for meaning, declaration in zip(meanings, declarations, strict=True):
+        (name,) = re.findall(rf"(\S+) +{meaning}", source)
+        assert declaration.format(name) in source
+
+
+@pytest.mark.parametrize("name", ["adamw", "rrelu", "layer_norm_grad", "cross_entropy"])
+def test_the_source_explains_every_argument_of_every_kernel(opserve, name):
+    legend, _, code = opserve(f"source {name}")[1].partition("\n\n")
+    launches = dict(re.findall(r"Launch (\w+) with:\n((?://   .*\n?)*)", legend))
+    kernels = re.findall(r"struct Arguments {(.*?)};.*?(opserve_kernel\w*)", code, re.DOTALL)
+    assert len(kernels) == len(launches) > 0
+    for fields, kernel in kernels:
+        explained = re.findall(r"//   (\w+)", launches[kernel])
+        assert explained == re.findall(r"((?:in|out|totals)\d+);", fields)
+
+
 def test_several_kernels_come_as_one_numbered_file(opserve):
     pytest.importorskip("cuda.bindings", reason="needs NVRTC")
     ptx = compile_source(opserve("source softmax")[1], "compute_80", "PTX").decode()
@@ -155,10 +181,13 @@ def test_llvm_parses_every_ops_source_or_it_has_none(name, opserve):
         assert any(function.name.startswith("kernel") for function in module.functions)
 
 
-def test_only_attributes_that_choose_a_formula_change_the_source(opserve):
-    assert opserve("source gelu approximate=true") != opserve("source gelu")
-    assert opserve("source dropout p=0.25 seed=3") == opserve("source dropout")
-    assert opserve("source one_hot --dtype FP16") != opserve("source one_hot")
+def test_only_attributes_that_choose_a_formula_change_the_code(opserve):
+    def code(words):
+        return opserve(f"source {words}")[1].split("\n\n", 1)[1]
+
+    assert code("gelu approximate=true") != code("gelu")
+    assert code("dropout p=0.25 seed=3") == code("dropout")
+    assert code("one_hot --dtype FP16") != code("one_hot")
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_the_manuals_first_sample(opserve):
 
 @pytest.mark.parametrize("backend", ["cuda", "llvm"])
 def test_source_follows_the_formula_and_nothing_else(opserve, backend):
-    """The CUDA cache's key is this source, so an edited formula cannot find an old kernel."""
+    """The CUDA cache's key is this code, so an edited formula cannot find an old kernel."""
     sources = []
     for text in (
         "def f(x, *, a=1): return x * a + 2",
@@ -99,7 +99,10 @@ def test_source_follows_the_formula_and_nothing_else(opserve, backend):
         "def f(x, *, a=1): return x * a + 3",
     ):
         write(text)
-        sources.append(opserve.succeeds(f"source f --backend {backend} --plugin mine.py"))
+        source = opserve.succeeds(f"source f --backend {backend} --plugin mine.py")
+        legend, _, code = source.partition("\n\n")
+        assert all(line.startswith(("// ", "; ")) for line in legend.splitlines())
+        sources.append(code)
     assert sources[0] == sources[1] != sources[2]
 
 

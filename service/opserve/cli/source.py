@@ -2,7 +2,8 @@
 
     opserve source gelu approximate=true --dtype float16 --backend cuda > gelu.cu
 
-Float attributes and seeds reach a kernel as arguments, so they do not change its source.
+Float attributes and seeds reach a kernel as arguments, so they do not change its code. A comment at
+the top says what each argument is, with its value for the attributes given.
 """
 
 import argparse
@@ -11,15 +12,13 @@ from opserve.cli import plugin_flag
 from opserve.cli.main import CommandError
 from opserve_kernels.dtypes import FLOATS, SHORT_NAMES
 from opserve_kernels.errors import quote
-from opserve_kernels.ir.steps import Gather, Product, Scatter, TopK
-from opserve_kernels.source import example_program, kernels_of, source_of
-
-_KINDS: dict[type, str] = {
-    Product: "a matrix product",
-    Gather: "a gather",
-    Scatter: "a scatter",
-    TopK: "a selection",
-}
+from opserve_kernels.source import (
+    OTHER_TASKS,
+    example_program,
+    kernels_of,
+    parse_example_attrs,
+    source_of,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +46,13 @@ def _attribute(word: str) -> tuple[str, str]:
 
 def run(arguments: argparse.Namespace) -> int:
     op = plugin_flag.known_ops(arguments).find(arguments.op)
-    program = example_program(op, arguments.dtype, map(_attribute, arguments.attrs))
-    if not (kernels := kernels_of(program)):
+    attrs = parse_example_attrs(op, arguments.dtype, map(_attribute, arguments.attrs))
+    program = example_program(op, arguments.dtype, attrs)
+    if not kernels_of(program):
         tasks = program.plan(tiled=False).tasks
-        what = next((_KINDS.get(type(task)) for task in tasks), None) or "only a copy"
+        what = next((OTHER_TASKS.get(type(task)) for task in tasks), None) or "only a copy"
         raise CommandError(
             f"{op.name} has no elementwise kernel in {arguments.dtype}: it is {what}"
         )
-    print(source_of(kernels, arguments.backend), end="")
+    print(source_of(program, attrs, arguments.backend), end="")
     return 0
