@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.catalog import AttrInfo, OpInfo, describe
+from opserve.families import by_family
 from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS
 from opserve_kernels.ops.registry import builtin_ops
 
@@ -204,8 +205,9 @@ on. Those with an entry here have inputs of their own. The others are derived fr
 they take its inputs and `<output>_grad`, and give `<input>_grad` for each float input that was
 given. They have no SDK method, so use `call("layer_norm_grad", ...)` or a graph's `gradients`.
 """
-    forward = [op for op in ops if not op.name.endswith("_grad")]
-    index = textwrap.fill(" · ".join(f"[{op.name}](#{op.name})" for op in forward), 100) + "\n"
+    index = "| family | ops |\n|---|---|\n"
+    for family, names in by_family(op.name for op in ops if not op.name.endswith("_grad")).items():
+        index += f"| {family} | {' · '.join(f'[{name}](#{name})' for name in names)} |\n"
     return "\n".join([introduction, index, *map(section, ops, [None, *ops])])
 
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import re
 import shlex
@@ -276,8 +277,15 @@ def test_a_mistake_gets_one_line_and_no_file(opserve, words, message):
     assert listing() == ["two.npz"]
 
 
-def test_ops_lists_every_op(opserve):
-    assert [line.split()[0] for line in opserve.succeeds("ops").splitlines()] == list(OPS)
+def test_ops_lists_every_op_in_its_family_with_its_gradient_next(opserve):
+    rows = [re.split("  +", line) for line in opserve.succeeds("ops").splitlines()]
+    names, families, _ = zip(*rows, strict=True)
+    assert sorted(names) == list(OPS)
+    assert families[names.index("adamw")] == "training"
+    assert "plug-ins" not in families, "list each built-in op in opserve/families.py"
+    assert list(families) == sorted(families, key=families.index)
+    for before, name in itertools.pairwise(names):
+        assert not name.endswith("_grad") or name == f"{before}_grad"
     assert "did you mean 'gelu'" in opserve.refuses("ops gleu")
 
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from bench.private_cluster import free_port
 from tests.cluster.helpers import opserve as opserve_process
-from tests.stored.support import W, X, dense, dense_gradients, dense_onnx, stored_names
+from tests.stored.support import W, X, dense, dense_gradients, dense_onnx, store, stored_names
 from tests.stored.test_sdk import save_with_external_data
 
 
@@ -48,7 +48,7 @@ def test_a_file_is_put_run_and_deleted(opserve, clean, tmp_path, monkeypatch):
     assert_array_equal(np.load("y.npy"), dense(), strict=True)
     opserve.succeeds("run dense_grad given.npz -o slope.npy")
     assert_array_equal(np.load("slope.npy"), dense_gradients()["x"])
-    assert "\ndense " in opserve.succeeds("ops")
+    assert opserve.succeeds("ops").split()[:3] == ["dense", "stored", "ops"]
     assert "a weight: float32 [2, 3]" in opserve.succeeds("ops dense")
     assert "version 1" in opserve.refuses("run dense@2 given.npz")
 
@@ -79,3 +79,15 @@ def test_an_op_that_cannot_be_stored_stops_the_start(tmp_path, name, mention):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert done.stderr.startswith(f"opserve: --op {name}={file}: ")
     assert mention in done.stderr
+
+
+def test_the_api_page_has_stored_ops_first_and_then_the_families(clean):
+    store(clean, "zeta", dense_onnx())
+    document = clean.http.get("/openapi.json").json()
+    assert [tag["name"] for tag in document["tags"]][:2] == ["stored ops", "activations"]
+    first = [(path, each["post"]["tags"]) for path, each in list(document["paths"].items())[:3]]
+    assert first == [
+        ("/ops/zeta", ["stored ops"]),
+        ("/ops/gelu", ["activations"]),
+        ("/ops/gelu_grad", ["activations"]),
+    ]

@@ -1,4 +1,4 @@
-"""List the ops, or describe one: its formula, inputs, attributes, outputs and an example.
+"""List the ops by family, or describe one: its formula, inputs, attributes, outputs and an example.
 
 With --url or OPSERVE_URL, that service's stored ops are included.
 """
@@ -8,10 +8,12 @@ import json
 import shlex
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opserve.catalog import AttrInfo, OpInfo, StoredOpInfo, describe
 from opserve.cli import models, plugin_flag, remote
+from opserve.families import by_family
 from opserve_client import Client, OpserveError
 from opserve_client._stored_flows import describe_all
 from opserve_kernels.ops.registry import Registry
@@ -23,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     plugin_flag.add_to(parser)
 
 
-def _table(rows: Sequence[tuple[str, str]], indent: str = "  ") -> str:
-    width = max(len(name) for name, _ in rows) + 2
+def _table(rows: Sequence[tuple[str, str]]) -> str:
+    indent, width = "  ", max(len(name) for name, _ in rows) + 2
     return "\n".join(
         textwrap.fill(
             text,
@@ -70,17 +72,27 @@ def _page(info: OpInfo) -> str:
     return "\n\n".join(part for part in parts if part and isinstance(part, str))
 
 
-def _served_summaries(url: str, *, is_required: bool) -> dict[str, str]:
+def _listing(summaries: Mapping[str, str], stored: Sequence[str]) -> str:
+    """One line for each op, which starts with its name, so that a script can read the list."""
+    families = by_family(summaries, stored)
+    name_width, family_width = (max(map(len, column)) for column in (summaries, families))
+    return "\n".join(
+        f"{name:{name_width}}  {family:{family_width}}  {summaries[name]}"
+        for family, names in families.items()
+        for name in names
+    )
+
+
+def _served_ops(url: str, *, is_required: bool) -> list[dict[str, Any]]:
     """A service that only the environment names may be down, and the other ops are still listed."""
     try:
         with Client(url, timeout=10, retries=0) as client:
-            listed = client._transport.run(describe_all(client._session))
+            return client._transport.run(describe_all(client._session))
     except OpserveError as error:
         if is_required:
             raise
         print(f"opserve: stored ops are not listed: {error.detail}", file=sys.stderr)
-        return {}
-    return {info["name"]: info["summary"] for info in listed}
+        return []
 
 
 def _describe(name: str, ops: Registry, url: str | None) -> OpInfo:
@@ -97,8 +109,9 @@ def run(arguments: argparse.Namespace) -> int:
     ops, url = plugin_flag.known_ops(arguments), remote.url_in(arguments)
     if arguments.name is None:
         summaries = {name: describe(op, ops).summary for name, op in ops.items()}
-        summaries |= _served_summaries(url, is_required=bool(arguments.url)) if url else {}
-        print(_table(sorted(summaries.items()), indent=""))
+        served = _served_ops(url, is_required=bool(arguments.url)) if url else []
+        summaries |= {info["name"]: info["summary"] for info in served}
+        print(_listing(summaries, stored=[info["name"] for info in served if "version" in info]))
     else:
         print(_page(_describe(arguments.name, ops, url)))
     return 0

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from opserve.calls import envelopes
 from opserve.catalog import describe
+from opserve.families import STORED, by_family
 from opserve.problems import MEDIA_TYPE, STATUSES, invalid
 from opserve.store.from_graph import StoredGraphFields
 from opserve_client.wire.message import ARROW_FILE, ARROW_STREAM, DTYPES, JSON, MAX_RANK, ONNX
@@ -115,7 +116,7 @@ def _result(outputs: Schema, attrs: Schema) -> Schema:
     return _record(fields | optional, *fields)
 
 
-def _op_operation(op: Op, ops: Registry) -> Schema:
+def _op_operation(op: Op, ops: Registry, family: str) -> Schema:
     info = describe(op, ops)
     inputs = {
         i.name: _ref("InputTensor") | {"description": ", ".join(i.dtypes)} for i in info.inputs
@@ -139,8 +140,8 @@ def _op_operation(op: Op, ops: Registry) -> Schema:
     body = _content(schema, example, arrow=True)
     reply = _content(_result(outputs, _record(attrs)), arrow=True)
     # A stored op may have the name of one of the other operations.
-    name, tag = (f"stored.{op.name}", "stored ops") if ops.is_model(op.name) else (op.name, "ops")
-    return _operation(name, tag, info.summary, body, reply) | {"description": info.formula}
+    name = f"stored.{op.name}" if ops.is_model(op.name) else op.name
+    return _operation(name, family, info.summary, body, reply) | {"description": info.formula}
 
 
 def _graph_parts(ops: Registry) -> Schema:
@@ -175,7 +176,7 @@ def _fetching(name: str, tag: str, summary: str) -> Schema:
 
 
 def _add_stored_paths(paths: dict[str, Schema], ops: Registry) -> None:
-    tag, named = "stored ops", {"parameters": _in_path("name")}
+    tag, named = STORED, {"parameters": _in_path("name")}
     request = _fields(StoredGraphFields) | _graph_parts(ops)
     request["outputs"] = {"anyOf": [{"type": "array", "items": _TEXT}, _map_of(_TEXT)]}
     body = _content(_record(request, "outputs"), _STORED_EXAMPLE, arrow=True)
@@ -225,8 +226,14 @@ def openapi_document(app: FastAPI, ops: Registry, *, needs_key: bool) -> Schema:
     document = get_openapi(
         title=app.title, version=app.version, description=app.description, routes=app.routes
     )
+    families = by_family(ops, stored=list(filter(ops.is_model, ops)))
+    document["tags"] = [{"name": tag} for tag in dict.fromkeys([STORED, *families])]
     document["paths"] = {
-        **{f"/ops/{op.name}": {"post": _op_operation(op, ops)} for op in ops.values()},
+        **{
+            f"/ops/{name}": {"post": _op_operation(ops[name], ops, family)}
+            for family, names in families.items()
+            for name in names
+        },
         "/graph": {"post": _graph_operation(ops)},
         **_workspace_paths(),
         **document["paths"],
