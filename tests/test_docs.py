@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import samples
+from tests.support.programs import require
 from tests.support.server import ROOT, clean_environment
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -20,6 +21,11 @@ def text_of(page):
 
 
 def run_samples(folder, page, server):
+    shell_blocks = (b for b in samples.blocks((folder / page).read_text()) if b.language == "sh")
+    for block in shell_blocks:
+        require("bash")
+        if "curl" in block.code:
+            require("curl")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return subprocess.run(
         [sys.executable, "-P", samples.__file__, page, server.url],

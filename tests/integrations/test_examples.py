@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
+from tests.support.programs import require
 from tests.support.server import ROOT, clean_environment
 
 X = np.array([-1, 0, 2])
@@ -19,9 +20,7 @@ def run_example(request):
     server = request.getfixturevalue("locked_server" if request.param else "server")
     key = {"OPSERVE_API_KEY": request.param} if request.param else {}
 
-    def run(program, name, needs=None):
-        if needs and not shutil.which(needs):
-            pytest.skip(f"needs {needs}")
+    def run(program, name):
         environment = clean_environment(OPSERVE_URL=server.url, **key)
         command = [program, ROOT / "examples" / name]
         return subprocess.check_output(command, env=environment, text=True)
@@ -33,15 +32,17 @@ def test_curl(run_example):
     def tanh_form(x):
         return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
-    lines = run_example("sh", "curl.sh", needs="curl").splitlines()
+    require("curl")
+    lines = run_example("sh", "curl.sh").splitlines()
     forward, backward = (json.loads(line)["outputs"] for line in lines)
     assert_allclose(forward["out"]["data"], X * special.ndtr(X), rtol=2e-6)
     slope = (tanh_form(X + 1e-6) - tanh_form(X - 1e-6)) / 2e-6
     assert_allclose(backward["x_grad"]["data"], slope, atol=1e-6)
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="needs node")
 def test_node(run_example):
-    printed = run_example("node", "fetch.mjs", needs="node")
+    printed = run_example("node", "fetch.mjs")
     assert_allclose(json.loads(printed), X * special.ndtr(X), rtol=2e-6)
 
 

@@ -18,6 +18,7 @@ from scipy.special import ndtr
 
 from opserve.version import VERSION
 from tests.support import server as support
+from tests.support.programs import require
 from tests.support.server import ROOT, clean_environment
 
 pytestmark = pytest.mark.timeout(900)  # an installation downloads large wheels
@@ -56,6 +57,7 @@ def find_python(version):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The sources as they are now, committed to a new repository."""
+    require("git")
     folder = tmp_path_factory.mktemp("repository")
     for name in ("kernels", "service", "client"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))

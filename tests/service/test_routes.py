@@ -5,11 +5,13 @@ import subprocess
 import pytest
 
 from tests.support.catalog import OPS
+from tests.support.programs import require
 from tests.support.server import OPSERVE, clean_environment
 from tests.support.wire import assert_problem
 
 
 def test_the_printed_curl_line_works(server):
+    require("curl")
     _, device, curl = server.banner.splitlines()
     assert "cpu, llvm" in device
     output = subprocess.run(curl, shell=True, capture_output=True, check=True, timeout=30).stdout

@@ -11,6 +11,7 @@ import numpy as np
 from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray
 from opserve_kernels.dtypes import NUMPY_DTYPES, working_dtype
 from opserve_kernels.errors import DeviceLostError
+from tests.support.programs import require
 from tests.support.simulated_gpu.build import build, run_grid
 
 GUARD = 256  # also the alignment of an allocation
@@ -35,6 +36,7 @@ class SimulatedGpu:
     name = "Simulated GPU"
 
     def __init__(self, index=0, *, memory_bytes=8 << 30, seed=0, edit_source=str, skipped_blocks=0):
+        require("g++")
         self.index = index
         self.memory_bytes = memory_bytes
         self.peak_bytes = 0

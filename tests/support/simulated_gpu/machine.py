@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from tests.support.programs import require
+
 FOLDER_VARIABLE = "SIMULATED_GPU_FOLDER"
 HERE = Path(__file__).resolve().parent
 
@@ -14,6 +16,7 @@ class Machine:
 
     def environment(self, gpus=1, memory_bytes=1 << 30, replace=("", "")):
         """The variables to start a process with. `replace` edits every kernel's source."""
+        require("g++")
         options = {"gpus": gpus, "memory_bytes": memory_bytes, "replace": replace}
         (self._folder / "options").write_text(json.dumps(options))
         path = os.pathsep.join(map(str, [HERE / "site", HERE.parents[2]]))
