@@ -65,8 +65,8 @@ class GraphRun:
         """`switches` are the request's fields that are off unless given, such as `profile`."""
         _check_arguments(graph, inputs, attrs)
         inputs, attrs = inputs or {}, attrs or {}
-        _check_names("inputs", graph._inputs, inputs)
-        _check_names("attrs", graph._attrs, attrs)
+        check_names("inputs", graph._inputs, inputs)
+        check_names("attrs", graph._attrs, attrs)
         self.changes_workspace = bool(graph._keep)
         self._graph = graph
         # In the URL, a new offset does not make the service read the nodes again.
@@ -115,7 +115,7 @@ def _check_arguments(graph: object, inputs: Mapping[str, object] | None, attrs: 
             raise invalid(f"{name}: expected a tensor, got None")
 
 
-def _check_names(kind: str, declared: Sequence[str], given: Mapping[str, object]) -> None:
+def check_names(kind: str, declared: Sequence[str], given: Mapping[str, object]) -> None:
     if set(declared) != set(given):
         raise invalid(
             f"{kind}: expected {sorted(set(declared))} for this graph, got {sorted(given)}"

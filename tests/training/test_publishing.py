@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import erf
 
-from opserve_client import Client, Trainer
+from opserve_client import Client, Graph, Trainer
 from tests.onnx.support import assert_close, by_onnx_runtime, tiny
 from tests.stored.support import version_folders
 from tests.support import samples
@@ -56,6 +56,19 @@ def test_the_published_op_has_the_trained_weights_and_no_dropout(ops, space, opt
     assert trainer.step(BATCHES[3]).applied
     ops.delete("mlp")
     np.testing.assert_array_equal(ops.call("tuned", X).outputs["out"], evaluated)
+
+
+def test_dropout_inside_the_base_is_on_in_steps_and_off_once_published(ops, space):
+    (g := Graph()).output(y=g.dropout(g.input("x") * np.ones(256), p=0.5).out)
+    ops.put("noisy", g)
+
+    def model(g):
+        return g.call("noisy", {"x": g.input("x")})["y"]
+
+    trainer, batch = Trainer(ops, space, model, learning_rate=0), {"x": np.arange(256.0)}
+    assert len(set(losses(trainer, [batch] * 3))) == 3
+    trainer.publish("quiet", model)
+    np.testing.assert_array_equal(ops.call("quiet", batch).outputs["out"], batch["x"])
 
 
 def test_a_published_op_shares_the_frozen_weights_and_serves_other_keys(start_server, tmp_path):

@@ -168,6 +168,16 @@ def test_a_step_whose_reply_is_lost_is_applied_once(server, space):
     np.testing.assert_allclose(found, SMALL["losses"][:3], rtol=1e-5)
 
 
+def test_a_wrong_batch_is_refused_in_the_users_own_terms(ops, space):
+    trainer = trainer_in(ops, space)
+    with pytest.raises(InvalidRequestError, match=r"expected \['labels', 'x'\] .* got \['x'\]"):
+        trainer.step({"x": BATCHES[0]["x"]})
+    with pytest.raises(InvalidRequestError, match=r"^support\.py:\d+: .*label: .*got 7"):
+        trainer.step({**BATCHES[0], "labels": [7] * 5})
+    as_lists = {name: array.tolist() for name, array in BATCHES[0].items()}
+    assert trainer.step(as_lists).loss == pytest.approx(SMALL["losses"][0], rel=1e-12)
+
+
 def test_two_trainers_cannot_take_the_same_step(ops, space):
     first, second = trainer_in(ops, space), trainer_in(ops, ops.open_workspace(space.id))
     first.step(BATCHES[0])

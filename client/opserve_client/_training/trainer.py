@@ -16,6 +16,7 @@ from opserve_client._checkpoints import Checkpoint
 from opserve_client._clients import Client
 from opserve_client._errors import ConnectionFailedError, VersionConflictError, invalid
 from opserve_client._graph import Graph
+from opserve_client._graph_requests import check_names
 from opserve_client._saving import blaming
 from opserve_client._training import state
 from opserve_client._training.graphs import InferenceGraph, LossGraph
@@ -105,6 +106,7 @@ class Trainer:
         self._also_saved, names = list(graph.kept), state.state_names(weights)
         if taken := graph.kept.keys() & names:
             raise invalid(f"keep: the trainer updates {quote(taken.pop())}, so the loss cannot")
+        self._batch_names = graph._inputs.copy()
         add_update(graph, value, weights.trained, options)
 
         if not self._resumes(held):
@@ -151,6 +153,7 @@ class Trainer:
         """Train on one batch. If the workspace is not at the step that this trainer last reported,
         nothing changes and VersionConflictError is raised; read `steps`, and go on from there."""
         check_by_name("inputs", inputs := {} if inputs is None else inputs)
+        check_names("inputs", self._batch_names, inputs)
         workspace, steps, rate = self._workspace, self._steps, self._rate(self._steps)
         inputs = {**inputs, RATE: np.array(rate), EXPECTED_STEPS: np.array(steps, np.int64)}
         self._steps_as_of = None
