@@ -1,16 +1,110 @@
 """Run an executable on named arrays."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from opserve_kernels.backends.base import Array, Executable
-from opserve_kernels.dtypes import HostArray
+from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 from opserve_kernels.errors import StoppedError
 from opserve_kernels.ops.attrs import Attrs
 
 NEVER = np.zeros(1, np.uint8)
+_COPIED_AT_ONCE = 1 << 19  # elements, between two chances to pause
+
+
+class Binding:
+    """An executable, and those of its inputs that are the same in every run, such as weights."""
+
+    def __init__(self, executable: Executable, fixed: Mapping[str, Array]) -> None:
+        self.executable = executable
+        program, plan = executable.program, executable.plan
+        slots = {storage: slot for slot, storage in enumerate((*plan.inputs, *plan.results))}
+        self._arrays: list[Array] = [None] * len(slots)
+        self._inputs = {name: slots[tensor.storage] for name, tensor in program.inputs.items()}
+        self._results = {name: slots[tensor.storage] for name, tensor in program.results.items()}
+        self._varying = [pair for pair in self._inputs.items() if pair[0] not in fixed]
+        for storage, values in program.constants.items():
+            self._arrays[slots[storage]] = values
+        for name, array in fixed.items():
+            self._arrays[self._inputs[name]] = array
+
+    def run(
+        self,
+        attrs: Sequence[Attrs],
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, HostArray],
+        pause: HostArray,
+        resident: Collection[str] = (),
+        keep: Collection[str] = (),
+        seconds: list[float] | None = None,
+    ) -> Generator[object, None, dict[str, Array]]:
+        """As `execute`, but it yields soon after `pause` is set, and may be resumed or closed.
+        The times in `seconds` leave out the pauses."""
+        executable, results, arrays = self.executable, self._results, self._arrays.copy()
+        for name, slot in self._varying:
+            arrays[slot] = inputs[name]
+        kept = (yield from self._own(arrays, resident, keep, pause)) if keep else {}
+        copied = []
+        for name, output in outputs.items():
+            if arrays[results[name]] is None:
+                arrays[results[name]] = output
+            elif output.size:
+                copied.append(name)
+        run = executable.run(attrs, arrays, pause, by_task=seconds is not None)
+        yield from run if seconds is None else _timed(run, seconds)
+        for name in copied:
+            if executable.backend.device == "cpu":
+                yield from _copy(arrays[results[name]], outputs[name], pause)
+            else:
+                executable.backend.download(arrays[results[name]], outputs[name])
+        return kept
+
+    def _own(
+        self,
+        arrays: list[Array],
+        resident: Collection[str],
+        keep: Collection[str],
+        pause: HostArray,
+    ) -> Generator[None, None, dict[str, Array]]:
+        """Give each result in `keep` a place in the back end's own memory."""
+        backend, results = self.executable.backend, self.executable.program.results
+        owned, kept = {self._inputs[name] for name in resident}, {}
+        for name in keep:
+            slot = self._results[name]
+            if (given := arrays[slot]) is None:
+                arrays[slot] = backend.empty(results[name].dtype, results[name].size)
+            elif slot not in owned and backend.device == "cpu":
+                arrays[slot] = backend.empty(DTYPE_NAMES[given.dtype], given.size)
+                yield from _copy(given, arrays[slot], pause)
+            elif slot not in owned:
+                arrays[slot] = backend.upload(given)
+            owned.add(slot)
+            kept[name] = arrays[slot]
+        return kept
+
+
+def _copy(source: HostArray, target: HostArray, pause: HostArray) -> Iterator[None]:
+    for start in range(0, source.size, _COPIED_AT_ONCE):
+        target[start : start + _COPIED_AT_ONCE] = source[start : start + _COPIED_AT_ONCE]
+        if pause[0]:
+            yield
+
+
+def _timed(run: Generator[bool], seconds: list[float]) -> Iterator[None]:
+    spent, started = 0.0, time.perf_counter()
+    try:
+        for has_ended_a_task in run:
+            spent += time.perf_counter() - started
+            if has_ended_a_task:
+                seconds.append(spent)
+                spent = 0
+            else:
+                yield
+            started = time.perf_counter()
+    finally:
+        run.close()
 
 
 def execute(
@@ -31,32 +125,11 @@ def execute(
     Raises StoppedError soon after the one byte of `stop` is set. If there is a list `seconds`,
     the time of each of the plan's tasks is added to it.
     """
-    backend, program, plan = executable.backend, executable.program, executable.plan
-    arrays = {tensor.storage: inputs[name] for name, tensor in program.inputs.items()}
-    arrays.update(program.constants)
-    kept = {}
-    if keep:
-        owned = {program.inputs[name].storage for name in resident}
-        for name in keep:
-            storage = program.results[name].storage
-            if storage not in arrays:
-                arrays[storage] = backend.empty(storage.dtype, storage.size)
-            elif storage not in owned:
-                arrays[storage] = backend.upload(arrays[storage])
-            owned.add(storage)
-            kept[name] = arrays[storage]
-    for name, output in outputs.items():
-        arrays.setdefault(program.results[name].storage, output)
-    slots = [arrays[storage] for storage in (*plan.inputs, *plan.results)]
-    run = executable.run(attrs, slots, stop, by_task=seconds is not None)
-    started = time.perf_counter()
-    for has_ended_a_task in run:
-        if seconds is None or not has_ended_a_task:
-            run.close()
-            raise StoppedError
-        seconds.append(time.perf_counter() - started)
-        started = time.perf_counter()
-    for name, output in outputs.items():
-        if output.size and (array := arrays[program.results[name].storage]) is not output:
-            backend.download(array, output)
-    return kept
+    run = Binding(executable, {}).run(attrs, inputs, outputs, stop, resident, keep, seconds)
+    try:
+        next(run)
+    except StopIteration as end:
+        kept: dict[str, Array] = end.value
+        return kept
+    run.close()
+    raise StoppedError

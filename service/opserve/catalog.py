@@ -46,6 +46,7 @@ class WeightInfo(BaseModel):
 class StoredOpInfo(OpInfo):
     version: int
     fingerprint: str
+    batch: bool
     weights: dict[str, WeightInfo]
 
 
@@ -98,5 +99,6 @@ def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
         **dict(info),
         version=snapshot.number_of(op.name),
         fingerprint=version.fingerprint,
+        batch=op.name in snapshot.records and snapshot.records[op.name].batch,
         weights=weights,
     )

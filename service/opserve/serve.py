@@ -17,6 +17,7 @@ from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.problems import StartError
 from opserve.settings import MOST_DESCRIPTORS, Settings, is_loopback
+from opserve.teams import Teams
 from opserve.tidying import keep_tidy
 from opserve.version import VERSION
 
@@ -66,27 +67,32 @@ def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
+    teams = Teams(settings)
+    if settings.keys_file:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, teams.reload)
     ops = plugins.ops_with(settings.recipes)
     memory = SharedMemory(settings)
     pool = _make_pool(settings, memory)
     starting = asyncio.create_task(pool.start())
-    tidying = asyncio.create_task(keep_tidy(memory))
+    background = [starting, asyncio.create_task(keep_tidy(memory))]
     try:
         await asyncio.sleep(0.01)  # the workers then start up while this process loads FastAPI
         from opserve.http.endpoint import Service
         from opserve.http.server import Server
 
-        service = Service(settings, memory, pool, ops)
+        service = Service(settings, memory, pool, teams, ops)
         server = Server(service)
         with contextlib.closing(service.store) as store:
             await store.start()
             await service.onnx_readers.put_named_files(store, memory)
             await starting
+            await service.workspaces.homes.sweep()
+            background.append(asyncio.create_task(service.workspaces.homes.keep_sweeping()))
             gc.freeze()  # little that is loaded by now becomes garbage, so it is not searched again
             await server.serve_on(listener, lambda: _announce(settings, listener, pool))
     finally:
-        starting.cancel()
-        tidying.cancel()
+        for task in background:
+            task.cancel()
         await pool.stop()
 
 
@@ -94,13 +100,13 @@ def _announce(settings: Settings, listener: socket.socket, pool: Pool) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     scheme = "https" if settings.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    if not is_loopback(settings.host) and not settings.api_keys:
+    if not is_loopback(settings.host) and not settings.needs_keys:
         logger.warning(
             "listening on %s with no API key, so anyone who can reach it may use it; "
-            "set OPSERVE_API_KEYS",
+            "set OPSERVE_API_KEYS or --keys-file",
             settings.host,
         )
-    key = ' -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_keys else ""
+    key = ' -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.needs_keys else ""
     lines = [f"opserve {VERSION} is serving on {url} (try it at {url}/docs)"]
     lines += [
         f"  {worker.id}: {worker.device}, {worker.hello.backend}, {worker.hello.description}"

@@ -43,6 +43,7 @@ def _name_and_file(value: object) -> object:
 
 
 NamedFile = Annotated[tuple[str, FilePath], BeforeValidator(_name_and_file)]
+Size = Annotated[ByteSize, Field(ge=0)]
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -80,13 +81,16 @@ class Settings(BaseSettings):
         [], description="NAME=FILE serves an ONNX file as an op from the start; may be repeated"
     )
     state_dir: Annotated[Path | None, BeforeValidator(lambda given: given or None)] = Field(
-        None, description="keep stored ops in this folder; with none, they end with the service"
+        None, description="keep stored ops and workspaces in this folder, across restarts"
     )
     allow_origins: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         [], description="web origins that may call, comma-separated, or *; turns CORS on"
     )
     api_keys: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = Field(
         [], description="bearer keys, comma-separated; with none, no key is asked for"
+    )
+    keys_file: Path | None = Field(
+        None, description="a TOML file of teams and their keys; SIGHUP reads it again"
     )
     tls_cert: FilePath | None = Field(None, description="serve HTTPS with this PEM certificate")
     tls_key: FilePath | None = Field(None, description="the certificate's PEM private key")
@@ -104,7 +108,7 @@ class Settings(BaseSettings):
     max_nodes: Count = Field(65_536, description="the nodes in one graph")
     max_workspaces: Count = Field(64, description="workspaces for each API key")
     max_workspace_bytes: Bytes | None = Field(
-        None, description="workspace tensors in each worker; by default half the device's memory"
+        None, description="workspace tensors in each worker; by default they share half of memory"
     )
     max_stored_bytes: Bytes | None = Field(
         None, description="all stored ops together; by default a quarter of memory"
@@ -140,6 +144,15 @@ class Settings(BaseSettings):
     def recipes(self) -> tuple[Recipe, ...]:
         """The plug-ins' ops. The files are read once, so that every worker gets the same."""
         return plugins.load(self.plugin)
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.api_keys or self.keys_file)
+
+    @property
+    def state_folder(self) -> str | None:
+        """As workers are told it, whose working folder may differ."""
+        return str(self.state_dir.resolve()) if self.state_dir else None
 
     @property
     def cpu_worker_count(self) -> int:

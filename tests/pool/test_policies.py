@@ -1,13 +1,17 @@
-"""The back-off and the fair queue, by themselves."""
+"""The back-off, the fair queue, the memory budget and a workspace's lock, by themselves."""
 
-from types import SimpleNamespace
+import asyncio
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opserve.calls.turns import Turns
 from opserve.pool.health import Backoff
-from opserve.pool.ticket import FairQueue
+from opserve.worker.budget import MemoryBudget
+from opserve.worker.fair_queue import FairQueue
+from opserve.worker.jobs import Run
+from opserve.worker.tasks import Task
 
 
 def test_the_wait_doubles_to_a_cap_and_useful_work_resets_it():
@@ -20,20 +24,90 @@ def test_the_wait_doubles_to_a_cap_and_useful_work_resets_it():
     assert not backoff.is_crash_looping
 
 
-ONE_ORDER_OF_SIZE = st.lists(st.floats(0.002, 0.012), min_size=2)
+def task_of(team, cost):
+    return Task(None, team, cost, Run(b"", b"", {}, {}, None), {}, {})
 
 
-@given(ONE_ORDER_OF_SIZE, ONE_ORDER_OF_SIZE)
-def test_two_waiting_keys_get_equal_time_in_their_own_order(first, second):
-    """Golestani's bound: their service differs by at most the largest job of each."""
+SLICES = st.lists(st.floats(0.0001, 0.01), min_size=2)
+
+
+@given(SLICES, SLICES)
+def test_two_waiting_teams_get_equal_time_in_their_own_order(first, second):
+    """Goyal's bound: their service differs by at most the longest slice of each. The estimates are
+    all the same, so only the time that was really used can explain it."""
     queue, waiting, served = FairQueue(), {}, {"first": 0, "second": 0}
-    for owner, costs in (("first", first), ("second", second)):
-        waiting[owner] = [SimpleNamespace(owner=owner, cost=cost) for cost in costs]
-        for ticket in waiting[owner]:
-            queue.push(ticket)
-    assert queue.cost == pytest.approx(sum(first) + sum(second))
+    for team, slices in (("first", first), ("second", second)):
+        waiting[team] = [(task_of(team, 1), seconds) for seconds in slices]
+        for task, _ in waiting[team]:
+            queue.push(task)
     while all(waiting.values()):
-        ticket = queue.pop()
-        assert ticket is waiting[ticket.owner].pop(0)
-        served[ticket.owner] += ticket.cost
+        task = queue.pop()
+        expected, seconds = waiting[task.team].pop(0)
+        assert task is expected
+        queue.charge(task, seconds)
+        served[task.team] += seconds
         assert abs(served["first"] - served["second"]) <= max(first) + max(second)
+
+
+def test_a_team_gets_no_credit_for_having_been_idle():
+    queue, busy, late, order = FairQueue(), task_of("busy", 1), task_of("late", 1), []
+    queue.push(busy)
+    for turn in range(120):
+        if turn == 100:
+            queue.push(late)
+        order.append(task := queue.pop())
+        queue.charge(task, 0.005)
+        queue.push(task, keeps_place=True)
+    assert order[100:].count(late) in (10, 11)
+
+
+def test_a_job_waits_for_the_memory_of_paused_ones_and_a_small_one_passes():
+    budget = MemoryBudget(1600)
+    assert budget.try_take(1000)
+    assert not budget.try_take(1000)
+    waiting, abandoned = budget.wait_and_take(1000), budget.wait_and_take(200)
+    granted, _ = next(waiting), next(abandoned)
+    assert not budget.try_take(200)  # it would fit, and could keep the larger one out for ever
+    assert budget.try_take(100)
+    abandoned.close()
+    assert not granted.done()
+    budget.give_back(1000)
+    assert granted.done()
+    assert not budget.try_take(501)
+    assert budget.try_take(500)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 3), st.none() | st.integers(0, 6))))
+def test_readers_share_a_turn_writers_do_not_and_all_go_in_order(requests):
+    turns, holding, begun = Turns(), [], []
+
+    async def request(number, is_shared, steps):
+        await turns.take("name", is_shared=is_shared)
+        try:
+            assert not holding or (is_shared and all(holding))
+            begun.append(number)
+            holding.append(is_shared)
+            try:
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+            finally:
+                holding.pop()
+        finally:
+            turns.pass_on("name")
+
+    async def main():
+        tasks = [asyncio.create_task(request(n, *r[:2])) for n, r in enumerate(requests)]
+        for step in range(7):
+            await asyncio.sleep(0)
+            for task, (_, _, gives_up_at) in zip(tasks, requests, strict=True):
+                if gives_up_at == step:
+                    task.cancel()
+        for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+            assert outcome is None or isinstance(outcome, asyncio.CancelledError)
+
+    asyncio.run(main())
+    assert [n for n in begun if not requests[n][0]] == sorted(
+        n for n in begun if not requests[n][0]
+    )
+    assert {n for n, request in enumerate(requests) if request[2] is None} <= set(begun)
+    assert not turns.is_taken("name")

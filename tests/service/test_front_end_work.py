@@ -1,16 +1,17 @@
 """The front end's queues and pools, by themselves. Their work is counted, not timed."""
 
 import asyncio
-import heapq
 import threading
-from types import SimpleNamespace
+from collections import defaultdict
 
 import pytest
 
 from opserve.memory import SMALLEST_BUFFER, Arena, SharedMemory
 from opserve.offload import run_work
-from opserve.pool.ticket import FairQueue
+from opserve.pool.handle import WINDOW, WorkerHandle
+from opserve.pool.ticket import Placement, Ticket
 from opserve.settings import Settings
+from opserve.worker.jobs import Answer, Tally
 from opserve_client.wire import json_codec
 
 
@@ -23,19 +24,34 @@ def shared(monkeypatch):
     assert memory.mapped == 0
 
 
-def test_discarding_tickets_takes_linear_work_and_keeps_the_order(monkeypatch):
-    rebuilt, heapify = [], heapq.heapify
-    monkeypatch.setattr(heapq, "heapify", lambda heap: (rebuilt.append(len(heap)), heapify(heap)))
-    queue, tickets = FairQueue(), [SimpleNamespace(owner="", cost=1.0, n=n) for n in range(1000)]
-    for ticket in tickets:
-        queue.push(ticket)
-    for ticket in tickets:
-        if ticket.n % 10:
-            queue.discard(ticket)
-            queue.discard(ticket)
-    assert sum(rebuilt) <= len(tickets)
-    assert (len(queue), queue.cost) == (100, 100)
-    assert [queue.pop() for _ in range(100)] == tickets[::10]
+class RecordingWorker(WorkerHandle):
+    def transmit(self, ticket):
+        self.transmitted.append(ticket)
+
+    def stop(self, ticket):
+        pass
+
+
+def test_withdrawing_tickets_searches_no_queue_and_keeps_the_order(monkeypatch):
+    async def main():
+        worker, compared = RecordingWorker("cpu-0", "cpu", defaultdict(float)), []
+        worker.transmitted = []
+        tickets = [Ticket(Tally(""), Placement(), cost=1.0) for _ in range(WINDOW + 1000)]
+        for ticket in tickets:
+            worker.accept(ticket)
+        assert worker.transmitted == tickets[:WINDOW]
+        kept = tickets[:WINDOW] + tickets[WINDOW::10]
+        with monkeypatch.context() as patch:
+            patch.setattr(Ticket, "__eq__", lambda a, b: compared.append(1) or a is b)
+            for ticket in 2 * list(set(tickets) - set(kept)):
+                worker.withdraw(ticket)
+        assert not compared
+        assert worker.jobs == worker.load == WINDOW + 100
+        while worker.sent:
+            worker.receive(next(iter(worker.sent)), Answer())
+        assert worker.transmitted == kept
+
+    asyncio.run(main())
 
 
 def test_a_calls_buffers_grow_slowly_with_its_tensors_and_each_is_found(shared):

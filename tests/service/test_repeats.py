@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.calls.workspaces import MAX_REMEMBERED
+from opserve.workspaces.registry import MAX_REMEMBERED
 from opserve_client import Client, Graph
 from tests.pool.faults import Faults
 from tests.service.space import ADD_ONE, Space

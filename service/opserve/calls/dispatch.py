@@ -1,5 +1,6 @@
 """Take a call through checking, the pool and its workspace, within its deadline."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -11,12 +12,14 @@ from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
 from opserve.calls.envelopes import Computing
 from opserve.calls.prepare import LONG_GRAPH, CheckReply, Prepared, Preparer
-from opserve.calls.workspaces import OpenWorkspace, Workspaces
 from opserve.offload import run_work
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.worker.link import Place
+from opserve.worker.workspaces import growth
+from opserve.workspaces.opened import OpenWorkspace
+from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_client.wire.message import Array, WireError
 from opserve_kernels.dtypes import NUMPY_DTYPES, Spec
 from opserve_kernels.errors import OpError
@@ -49,7 +52,7 @@ class Result(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, workspaces: Workspaces, preparer: Preparer) -> None:
+    def __init__(self, pool: Pool, workspaces: WorkspaceRegistry, preparer: Preparer) -> None:
         self._pool = pool
         self._workspaces = workspaces
         self._preparer = preparer
@@ -61,8 +64,10 @@ class Dispatcher:
             if options.workspace is None:
                 prepared, inputs = await self._prepare(call, None, caller, check_reply)
                 return await self._submit(prepared, inputs, options.device, None, caller)
-            opened = self._workspaces.open(options.workspace, caller, options.if_version)
-            async with opened as space:
+            keep = call.prepared.job.keep if isinstance(call, KnownCall) else call.keep
+            async with self._workspaces.open(
+                options.workspace, caller, options.if_version, is_change=bool(keep)
+            ) as space:
                 return await self.run_in(space, call, caller, check_reply)
 
     async def describe(self, call: Call, caller: Caller) -> dict[str, Spec]:
@@ -71,8 +76,9 @@ class Dispatcher:
         self._pool.check_device(options.device)
         async with Deadline(options.timeout):
             if options.workspace is not None:
-                opened = self._workspaces.open(options.workspace, caller, options.if_version)
-                async with opened as space:
+                async with self._workspaces.open(
+                    options.workspace, caller, options.if_version, is_change=False
+                ) as space:
                     await space.refresh()
                     stored = dict(space.tensors)
             tiled = self._will_be_tiled(options.device, space)
@@ -96,10 +102,19 @@ class Dispatcher:
                     raise
                 await space.refresh()
                 continue
-            result = await self._submit(prepared, inputs, device, space, caller)
+            async with self._room_for(prepared, space):
+                result = await self._submit(prepared, inputs, device, space, caller)
             space.update(result.outcome.answer)
             if not result.outcome.answer.is_stale:
                 return result
+
+    def _room_for(
+        self, prepared: Prepared, space: OpenWorkspace
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        has_quota = space.caller.team.workspace_bytes is not None
+        if has_quota and (more := growth(space.tensors, prepared.kept)) > 0:
+            return self._workspaces.limits.room_for(space, more)
+        return contextlib.nullcontext()
 
     async def _prepare(
         self,
@@ -143,5 +158,7 @@ class Dispatcher:
             outputs[value] = buffer, at, size, dtype
         job = prepared.job._replace(access=space.access) if space else prepared.job
         placement = space.placement if space else Placement(device)
-        ticket = Ticket(job, placement, arena, caller.owner, inputs, outputs, prepared.cost)
-        return Result(prepared, inputs, data, await caller.submit(self._pool, ticket), space)
+        ticket = Ticket(job, placement, caller.team.name, arena, inputs, outputs, prepared.cost)
+        return Result(
+            prepared, inputs, data, await self._pool.run(ticket, caller.request_id), space
+        )

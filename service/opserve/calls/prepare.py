@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from opserve.calls.attrs import UsedAttrs
 from opserve.calls.bare_lists import bare_dtypes
+from opserve.calls.batching import rows_of
 from opserve.calls.call import Call, check_node_count
 from opserve.calls.stored import uses_of
 from opserve.memory import Arena
 from opserve.offload import run_work
-from opserve.pool.ticket import LEAST_COST
 from opserve.problems import ProblemError, invalid, too_large
 from opserve.settings import Settings
-from opserve.worker.jobs import Run, WorkspaceState, pack_structure
+from opserve.worker.jobs import LEAST_COST, Run, WorkspaceState, pack_structure
 from opserve.worker.link import Place
 from opserve_client.wire import lists
 from opserve_client.wire.message import BareList, Ref, label
@@ -25,7 +25,7 @@ from opserve_kernels.graph.composite import node_count
 from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.ir.builder import Builder
 
-# Rough speeds of one CPU core. They weigh jobs against each other, and tell when one is stuck.
+# Rough speeds of one CPU core. They sort jobs by size, and spread them over the workers.
 BYTES_PER_SECOND = 4e9
 FLOPS_PER_SECOND = 5e10
 SECONDS_PER_STEP = 1e-6
@@ -52,6 +52,7 @@ class Prepared(NamedTuple):
     outputs: Mapping[str, str]  # the reply's name for a result, to the graph's
     specs: dict[str, Spec]  # of the outputs, by the reply's names
     sizes: dict[str, tuple[int, int, str]]  # their bytes, elements and dtype, by the graph's names
+    kept: dict[str, Spec]  # by their names in the workspace
     cost: float
     # What the checks assumed.
     layout: int | None
@@ -113,9 +114,11 @@ class Preparer:
             sizes = {outputs[name]: (s.nbytes, s.size, s.dtype) for name, s in replied.items()}
             attrs, layout = UsedAttrs.of(call.graph, call.attrs), workspace and workspace.layout
             attrs = attrs.with_offset(call.offset) if call.offset else attrs
-            job = Run(structure, attrs.pickled(), refs, dict(call.keep), None, call.keep_if)
+            rows = rows_of(call, structure, results)
+            job = Run(structure, attrs.pickled(), refs, dict(call.keep), None, call.keep_if, rows)
+            kept = {name: results[value] for name, value in call.keep.items()}
             prepared = Prepared(
-                job, attrs, outputs, replied, sizes, cost, layout, tiled, call.offset
+                job, attrs, outputs, replied, sizes, kept, cost, layout, tiled, call.offset
             )
             return prepared, _share_inputs(call, specs, arena)
 

@@ -1,39 +1,69 @@
-"""Lets the requests that share a name, such as a workspace's id, go one at a time and in order."""
+"""Lets the requests that share a name, such as a workspace's id, take turns in order."""
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class _Lock:
+    def __init__(self, *, is_shared: bool) -> None:
+        self.holders = 1
+        self.is_shared = is_shared
+        self.waiting: OrderedDict[asyncio.Future[None], bool] = OrderedDict()  # True: it can share
 
 
 class Turns:
-    """Unlike `asyncio.Lock`, it does not search its queue for each waiter that gives up."""
+    """A readers-writer lock for each name. Unlike `asyncio.Lock`, it does not search its queue for
+    each waiter that gives up."""
 
     def __init__(self) -> None:
-        # Only a name that is in use has an entry, which holds those who wait for it.
-        self._queues: dict[str, OrderedDict[asyncio.Future[None], None]] = {}
+        self._locks: dict[str, _Lock] = {}  # only those that are held
 
     def is_taken(self, name: str) -> bool:
-        return name in self._queues
+        return name in self._locks
 
-    async def take(self, name: str) -> None:
-        if (queue := self._queues.get(name)) is None:
-            self._queues[name] = OrderedDict()
+    async def take(self, name: str, *, is_shared: bool = False) -> None:
+        if (lock := self._locks.get(name)) is None:
+            self._locks[name] = _Lock(is_shared=is_shared)
+            return
+        if is_shared and lock.is_shared and not lock.waiting:
+            lock.holders += 1
             return
         turn = asyncio.get_running_loop().create_future()
-        queue[turn] = None
+        lock.waiting[turn] = is_shared
         try:
             await turn
         except asyncio.CancelledError:
             if turn.cancelled():
-                queue.pop(turn, None)
+                lock.waiting.pop(turn, None)
+                _admit_next(lock)
             else:  # its turn came just as it gave up
                 self.pass_on(name)
             raise
 
     def pass_on(self, name: str) -> None:
-        queue = self._queues[name]
-        while queue:
-            turn, _ = queue.popitem(last=False)
-            if not turn.cancelled():
-                turn.set_result(None)
+        lock = self._locks[name]
+        lock.holders -= 1
+        _admit_next(lock)
+        if not lock.holders:
+            del self._locks[name]
+
+    @asynccontextmanager
+    async def alone(self, name: str) -> AsyncIterator[None]:
+        await self.take(name)
+        try:
+            yield
+        finally:
+            self.pass_on(name)
+
+
+def _admit_next(lock: _Lock) -> None:
+    while lock.waiting:
+        turn, is_shared = next(iter(lock.waiting.items()))
+        if not turn.cancelled():
+            if lock.holders and not (is_shared and lock.is_shared):
                 return
-        del self._queues[name]
+            lock.holders, lock.is_shared = lock.holders + 1, is_shared
+            turn.set_result(None)
+        del lock.waiting[turn]

@@ -1,5 +1,6 @@
-"""Shut down the workers on a Ray cluster. Their workspaces are lost; Ray itself keeps running.
+"""Shut down the workers on a Ray cluster. Ray itself keeps running.
 
+A pool that has a --state-dir saves its workspaces there, for the next. Otherwise they are lost.
 Front ends that are still up answer 503, until a newly started one makes another pool.
 """
 
@@ -27,8 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     from opserve.cluster.connection import connect, stop_actors
 
     connect(arguments.ray_address)
-    if stopped := stop_actors():
+    stopped, failures = stop_actors()
+    if stopped:
         print(f"stopped: {', '.join(stopped)}")
     else:
         print(f"no pool is running at {arguments.ray_address}")
+    if failures:
+        raise CommandError(f"not every workspace was saved: {'; '.join(failures)}")
     return 0

@@ -1,28 +1,38 @@
 """A worker as a Ray actor. Ray restarts it empty, and the keeper says when to open its device."""
 
+import asyncio
+import gc
 import os
 import pickle
+import queue
 import secrets
+import threading
 import time
-from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+import traceback
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
-from opserve.cluster.messages import Pulse
+from opserve.cluster.messages import Heartbeat
 from opserve.plugins import ops_with
-from opserve.pool.health import patience
 from opserve.version import VERSION
-from opserve.worker.jobs import Answer, Hello, Job, WorkerConfig
+from opserve.worker.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
 from opserve.worker.runner import Runner
+from opserve.worker.scheduler import Mailbox, Scheduler
+from opserve.worker.tasks import Task
+from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import BackendError, DeviceLostError
 from opserve_kernels.host import usable_cores
 from opserve_kernels.ops.recipe import Recipe
 
 Results = tuple[Answer, dict[str, HostArray]]
+JobName = tuple[str, int]  # the front end that sent it, and that one's number for it
+
+_REMEMBERED_STOPS = 1 << 14
 
 
 class Order(NamedTuple):
@@ -30,93 +40,142 @@ class Order(NamedTuple):
     The tensors travel beside it as bytes, since pickle copies bfloat16."""
 
     incarnation: str
-    name: str
+    name: JobName
+    team: str
     cost: float
     job: Job
     dtypes: dict[str, str]  # of the inputs, in order
     wanted: dict[str, tuple[int, str]]  # each output's elements and dtype
 
 
+class _ActorMailbox(Mailbox):
+    """Ray's threads put orders in, and the scheduler's thread takes them out."""
+
+    def __init__(self) -> None:
+        self.unanswered: dict[Any, tuple[Future[Answer], float]] = {}  # and when each came
+        self._mail: queue.SimpleQueue[Task | JobName | None] = queue.SimpleQueue()
+        self._stopped: Cache[bool] = Cache(_REMEMBERED_STOPS)  # a stop may overtake its job
+
+    def submit(self, task: Task) -> Future[Answer]:
+        answer: Future[Answer] = Future()
+        self.unanswered[task.number] = answer, time.monotonic()
+        self._mail.put(task)
+        return answer
+
+    def stop(self, name: JobName) -> None:
+        self._mail.put(name)
+
+    def deliver(self, scheduler: Scheduler, seconds: float) -> None:
+        try:
+            mail = [self._mail.get(timeout=seconds)]
+        except queue.Empty:
+            return
+        mail += [self._mail.get() for _ in range(self._mail.qsize())]
+        for message in mail:
+            if isinstance(message, Task):
+                scheduler.add(message)
+                if self._stopped.get(message.number):
+                    scheduler.stop(message.number)
+            elif message is not None:
+                self._stopped.put(message, True)
+                scheduler.stop(message)
+
+    def has_mail(self) -> bool:
+        return not self._mail.empty()
+
+    def wake(self) -> None:
+        self._mail.put(None)
+
+    def answer(self, number: Hashable, answer: Answer) -> None:
+        self.unanswered.pop(number)[0].set_result(answer)
+
+
+def _serve_or_exit(scheduler: Scheduler) -> None:
+    try:
+        scheduler.serve_forever()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # a broken CUDA context can hang an orderly exit
+
+
 class Worker:
-    """`start` and `run` take turns on one thread. The rest answer meanwhile, on another."""
+    """Any number of `run` calls wait at once, while the scheduler works on a thread of its own. The
+    control methods have another, so that they are answered during `start` too."""
 
     def __init__(self) -> None:
         self._incarnation = secrets.token_hex(6)
-        self._runner: Runner | None = None
+        self._mailbox = _ActorMailbox()
+        self._scheduler: Scheduler | None = None
+        self._greeting: tuple[Hello, str] | None = None
         self._plugins: tuple[Recipe, ...] = ()
-        self._running: tuple[float, float] | None = None  # since when, and at what cost
-        self._last_compiling = 0.0
-        self._has_worked = False
-        self._stopped: deque[str] = deque(maxlen=256)  # a stop may come before its job, or after
-        self._stop_flag = "", np.zeros(1, np.uint8)  # the latest job's name, and what stops it
+        self._has_worked = self._is_shut_down = False
 
-    def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
+    async def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
         """Its greeting and its node, or why it cannot work."""
         if version != VERSION:
             return f"its node has opserve {VERSION}, and the pool {version}"
-        if self._runner is None:
+        if self._greeting is None:
             threads = min(config.threads or usable_cores(), usable_cores())
-            self._plugins = config.plugins
+            config, self._plugins = config._replace(threads=threads), config.plugins
             try:
-                self._runner = Runner(config._replace(threads=threads), ops_with(config.plugins))
+                runner = Runner(config, ops_with(config.plugins), self._incarnation)
             except (BackendError, DeviceLostError) as error:
                 return str(error)
-        return self._runner.hello, ray.get_runtime_context().get_node_id()
+            gc.freeze()
+            self._scheduler = Scheduler(runner, self._mailbox)
+            threading.Thread(target=_serve_or_exit, args=[self._scheduler], daemon=True).start()
+            self._greeting = runner.hello, ray.get_runtime_context().get_node_id()
+        return self._greeting
 
-    def run(self, order: bytes, inputs: Sequence[HostArray] = ()) -> Results | None:
-        """None: that life has ended."""
-        incarnation, name, cost, job, dtypes, wanted = pickle.loads(order)
-        if incarnation != self._incarnation or self._runner is None:
+    async def run(self, order: bytes, inputs: Sequence[HostArray] = ()) -> Results | None:
+        """None: the worker has restarted since the order was made."""
+        incarnation, name, team, cost, job, dtypes, wanted = pickle.loads(order)
+        if incarnation != self._incarnation or self._scheduler is None:
             return None
-        self._running = time.monotonic(), cost
-        _, stop = self._stop_flag = name, np.zeros(1, np.uint8)
-        if name in self._stopped:
-            stop[0] = 1
-        try:
-            # Ray aligns only the arrays that go through its object store.
-            given = {
-                key: np.require(data.view(NUMPY_DTYPES[dtype]), requirements="A")
-                for data, (key, dtype) in zip(inputs, dtypes.items(), strict=True)
-            }
-            outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
-            answer = self._runner.answer(job, given, outputs, stop)
-        except DeviceLostError:
-            os._exit(1)  # a broken CUDA context can hang an orderly exit
-        finally:
-            self._running, self._has_worked = None, True
+        # Ray aligns only the arrays that go through its object store.
+        given = {
+            key: np.require(data.view(NUMPY_DTYPES[dtype]), requirements="A")
+            for data, (key, dtype) in zip(inputs, dtypes.items(), strict=True)
+        }
+        outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
+        task = Task(name, team, cost, job, given, outputs)
+        answer = await asyncio.wrap_future(self._mailbox.submit(task))
+        self._has_worked = True
         if answer.problem or answer.is_stale:
             return answer, {}
         return answer, {key: array.view(np.uint8) for key, array in outputs.items()}
 
-    @ray.method(concurrency_group="control")
-    def greet(self, plugins: tuple[Recipe, ...]) -> tuple[Hello, str] | None:
-        """What `start` said, for a keeper that has restarted and cannot wait behind a long job."""
-        if self._runner is None:
-            return None
-        if plugins != self._plugins:  # it is left from an earlier pool, so Ray must restart it
-            os._exit(1)
-        return self._runner.hello, ray.get_runtime_context().get_node_id()
+    async def shut_down(self) -> list[str]:
+        """Save every workspace, and return those that could not be saved, each with the cause."""
+        if self._scheduler is None:
+            return []
+        self._is_shut_down = True
+        task = Task((secrets.token_hex(8), 0), "", LEAST_COST, Shutdown(), {}, {})
+        answer = await asyncio.wrap_future(self._mailbox.submit(task))
+        return [answer.problem[1]] if answer.problem else list(answer.found)
 
     @ray.method(concurrency_group="control")
-    def pulse(self) -> Pulse:
-        if self._runner is None:
-            return Pulse(self._incarnation)
-        # In this order, or an idle worker would seem busy for as long as `usage` takes.
-        usage, now = self._runner.usage(), time.monotonic()
-        since, cost = self._running or (now, 0)
-        self._last_compiling = now if usage.is_compiling else self._last_compiling
-        is_stuck = now - max(since, self._last_compiling) > patience(cost)
-        return Pulse(self._incarnation, usage, max(0, now - since), is_stuck, self._has_worked)
+    async def greet(self, plugins: tuple[Recipe, ...]) -> tuple[Hello, str] | None:
+        """What `start` said, for a keeper that has restarted."""
+        if self._greeting and (plugins != self._plugins or self._is_shut_down):
+            os._exit(1)  # it is left from an earlier pool, so Ray must restart it
+        return self._greeting
 
     @ray.method(concurrency_group="control")
-    def stop(self, name: str) -> None:
-        self._stopped.append(name)
-        running, stop = self._stop_flag
-        if running == name:
-            stop[0] = 1
+    async def heartbeat(self) -> Heartbeat:
+        if self._scheduler is None:
+            return Heartbeat(self._incarnation)
+        now, busy = time.monotonic(), dict[str, float]()
+        for (sender, _), (_, since) in list(self._mailbox.unanswered.items()):
+            busy.setdefault(sender, now - since)  # the oldest comes first
+        return Heartbeat(self._incarnation, self._scheduler.usage(), busy, self._has_worked)
 
     @ray.method(concurrency_group="control")
-    def end(self, incarnation: str) -> None:
-        """Unlike `ray.kill`, this cannot hit the next life by mistake."""
+    async def stop(self, name: JobName) -> None:
+        self._mailbox.stop(name)
+
+    @ray.method(concurrency_group="control")
+    async def end(self, incarnation: str) -> None:
+        """Unlike `ray.kill`, this cannot hit the restarted worker by mistake."""
         if incarnation == self._incarnation:
             os._exit(1)

@@ -4,17 +4,20 @@ import contextlib
 import logging
 import socket
 import time
+from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import AuthenticationError
+from ray.exceptions import AuthenticationError, RayError
 
+from opserve.pool.health import STUCK
 from opserve.problems import StartError
 from opserve.worker.environment import WORKER_ENVIRONMENT
 from opserve_kernels.errors import quote
 
 NAMESPACE = "opserve"
 KEEPER = "keeper"
+_SILENT_SECONDS = 10
 ACTOR_OPTIONS = {
     "namespace": NAMESPACE,
     "lifetime": "detached",
@@ -59,13 +62,33 @@ def connect(address: str) -> None:
         ) from None
 
 
-def stop_actors() -> list[str]:
-    """The keeper goes first, or it would replace the workers. It may add one as it dies."""
+def stop_actors() -> tuple[list[str], list[str]]:
+    """Returns their names, and what could not be saved. The keeper goes first, or it would replace
+    the workers. It may add one as it dies."""
     stopped: dict[str, None] = {}
-    while names := [str(name) for name in ray.util.list_named_actors()]:
-        for name in sorted(names, key=lambda name: (name != KEEPER, name)):
+    failures = []
+    while names := sorted(str(name) for name in ray.util.list_named_actors()):
+        actors = {}
+        for name in [KEEPER] if KEEPER in names else names:
             with contextlib.suppress(ValueError):  # it has just gone
-                ray.kill(ray.get_actor(name))
-                stopped[name] = None
+                actors[name] = ray.get_actor(name)
+        # Neither the keeper nor an earlier release's worker has anything to save.
+        saving = {n: a.shut_down.remote() for n, a in actors.items() if hasattr(a, "shut_down")}
+        for name, actor in actors.items():
+            if name in saving:
+                failures += [f"{name}: {cause}" for cause in _await_saving(actor, saving[name])]
+            ray.kill(actor)
+            stopped[name] = None
         time.sleep(0.5)
-    return list(stopped)
+    return list(stopped), failures
+
+
+def _await_saving(actor: Any, reply: Any) -> list[str]:
+    """For as long as the worker makes progress. One that is dead has already lost what it held."""
+    try:
+        while not ray.wait([reply], timeout=1)[0]:
+            if ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage.is_stuck:
+                return [STUCK]
+        return list(ray.get(reply))
+    except RayError:
+        return []

@@ -1,5 +1,6 @@
 """What a front end, its relay, the keeper and the workers tell each other."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve.pool.handle import State
@@ -15,14 +16,15 @@ class Plan(NamedTuple):
     cpu_workers: int | None
     threads: int | None
     max_workspace_bytes: int | None
+    max_result_bytes: int
+    state_dir: str | None
     plugins: tuple[Recipe, ...] = ()  # with no descriptions, which may differ between front ends
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     incarnation: str
     usage: Usage = Usage()
-    busy_seconds: float = 0  # that the present job has taken so far
-    is_stuck: bool = False
+    busy_seconds: Mapping[str, float] = {}  # by front end: the age of its oldest unanswered job
     has_worked: bool = False
 
 
@@ -32,26 +34,25 @@ class Status(NamedTuple):
     state: State = "starting"
     hello: Hello | None = None
     node: str = ""
-    pulse: Pulse | None = None  # only while it is ready
+    heartbeat: Heartbeat | None = None  # only while it is ready
     restarts: int = 0
     reason: str = ""  # why it last ended
 
 
-# From a front end to its relay. A lane carries jobs, in order, to one life of one worker.
+# From a front end to its relay. A lane carries jobs to one worker, until that restarts.
 
 
 class Open(NamedTuple):
     lane: int
     worker: str
     incarnation: str
+    sender: str  # tells this front end's jobs from the others'
 
 
 class Route(NamedTuple):
     """Says where the order that follows it goes."""
 
     lane: int
-    job: int
-    cost: float
 
 
 class Stop(NamedTuple):
@@ -91,6 +92,7 @@ class Opened(NamedTuple):
 
 class Answered(NamedTuple):
     lane: int
+    job: int
     answer: Answer
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 from collections.abc import Coroutine, Sequence
 from itertools import count
@@ -38,8 +37,15 @@ class RayPool(Pool):
         super().__init__()
         quota = settings.max_workspace_bytes and int(settings.max_workspace_bytes)
         self._plan = messages.Plan(
-            settings.device, settings.cpu_backend, settings.cpu_workers, settings.threads, quota
-        )._replace(plugins=tuple(recipe._replace(description="") for recipe in settings.recipes))
+            settings.device,
+            settings.cpu_backend,
+            settings.cpu_workers,
+            settings.threads,
+            quota,
+            int(settings.max_result_bytes),
+            settings.state_folder,
+            tuple(recipe._replace(description="") for recipe in settings.recipes),
+        )
         self._address = settings.ray_address
         self._memory = memory
         self._relay: Process | None = None
@@ -88,27 +94,30 @@ class RayPool(Pool):
             super().check_device(device)
 
     async def find(self, incarnation: str) -> WorkerHandle | None:
-        """Only the keeper can say that a life has ended: this front end may merely be cut off."""
+        """Only the keeper can say that a worker has died: this front end may merely be cut off."""
         for _ in range(FIND_SECONDS * 10):
             if worker := self._living(incarnation):
                 return worker
             roster = await self._refresh()
-            if not any(s.pulse and s.pulse.incarnation == incarnation for s in roster):
+            if not any(s.heartbeat and s.heartbeat.incarnation == incarnation for s in roster):
                 return None
             await asyncio.sleep(0.1)
         raise ProblemError("unavailable", "workspace: its worker is unreachable just now")
 
+    async def all_living(self) -> list[WorkerHandle]:
+        """Those that this front end is still connecting to are waited for."""
+        for status in await self._refresh():
+            if status.heartbeat:
+                await self.find(status.heartbeat.incarnation)
+        return await super().all_living()
+
     async def claim_workspace(self, owner: str, workspace: str, limit: int) -> list[str] | None:
-        counted: list[str] | None = await self._ask("claim", self._blind(owner), workspace, limit)
+        counted: list[str] | None = await self._ask("claim", owner, workspace, limit)
         return counted
 
     async def release_workspaces(self, owner: str, workspaces: Sequence[str]) -> None:
         with contextlib.suppress(ProblemError):  # the ledger may list too many
-            await self._ask("release", self._blind(owner), workspaces)
-
-    def _blind(self, owner: str) -> str:
-        """An owner is a key's plain hash, which could be looked up."""
-        return hmac.digest(self.secret, owner.encode(), "sha256").hex()
+            await self._ask("release", owner, workspaces)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(coroutine)
@@ -142,7 +151,9 @@ class RayPool(Pool):
         self._has_roster, self._silent_ticks = True, 0
         for status in roster:
             if status.id not in self._remote:
-                self._remote[status.id] = RemoteWorker(status, self._present_relay)
+                self._remote[status.id] = RemoteWorker(
+                    status, self._present_relay, self.team_seconds
+                )
             self._remote[status.id].update(status)
         for name in self._remote.keys() - {status.id for status in roster}:
             self._remote[name].close()
@@ -194,8 +205,8 @@ class RayPool(Pool):
 
     def _on_message(self, message: object) -> None:
         match message:
-            case messages.Answered(lane, answer):
-                self._on_lane(lane).receive(answer)
+            case messages.Answered(lane, job, answer):
+                self._on_lane(lane).receive(job, answer)
             case messages.Told(number):
                 if (reply := self._asked.get(number)) and not reply.done():
                     reply.set_result(message)
@@ -215,7 +226,7 @@ class RayPool(Pool):
                     kept = {name: v for name, v in plan._asdict().items() if name != "plugins"}
                     logger.warning("the pool keeps the settings it began with: %s", kept)
                 self._joined, self._last_cluster, self._failure = message, cluster, None
-                self.secret = secret
+                self.secret, self.state_dir = secret, plan.state_dir
                 self._spawn(self._poll())
 
     def _on_lane(self, lane: int) -> RemoteWorker:
@@ -223,7 +234,7 @@ class RayPool(Pool):
 
     def _take_back(self, worker: RemoteWorker) -> None:
         worker.on_closed()
-        sent, stateless = set(worker.sent), []
+        sent, stateless = set(worker.sent.values()), []
         for ticket in worker.take_back_all():
             if (incarnation := ticket.placement.incarnation) is None:
                 stateless.append(ticket)
@@ -248,7 +259,11 @@ class RayPool(Pool):
     async def _settle(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
         """If the worker may still live, a change that was sent to it must not be made twice."""
         job = ticket.job
-        is_change = isinstance(job, jobs.Delete) or (isinstance(job, jobs.Run) and bool(job.keep))
+        is_change = (
+            bool(job.keep)
+            if isinstance(job, jobs.Run)
+            else isinstance(job, jobs.Delete | jobs.RollBack)
+        )
         problem = None
         try:
             if await self.find(incarnation) is None:

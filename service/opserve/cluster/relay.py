@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any
 
 import ray
@@ -19,10 +20,17 @@ from opserve.cluster.lane import Lane
 from opserve.cluster.layout import count
 from opserve.problems import StartError
 from opserve.worker import link
+from opserve.worker.jobs import Run
 from opserve.worker.parent import Parent
+from opserve.workspaces.saved import SavedWorkspaces
 
 _HEAD = "node:__internal_head__"  # the keeper lives there, since nothing outlasts the head anyway
 _HUNG_SECONDS = 15
+
+
+def _secret_for(plan: messages.Plan) -> bytes:
+    """A new pool must accept the ids of the workspaces that the last one saved."""
+    return SavedWorkspaces(plan.state_dir).secret() if plan.state_dir else secrets.token_bytes(32)
 
 
 class Relay:
@@ -42,7 +50,7 @@ class Relay:
             else:
                 options = {**ACTOR_OPTIONS, "num_cpus": 0, "resources": {_HEAD: 0.001}}
                 kind: Any = ray.remote(Keeper).options(name=KEEPER, **options)
-                keeper = kind.remote(secrets.token_bytes(32), messages.Plan(*plan))
+                keeper = kind.remote(_secret_for(messages.Plan(*plan)), messages.Plan(*plan))
             if (theirs := ray.get(keeper.version.remote())) != version:
                 raise StartError(
                     f"the pool at {address} runs opserve {theirs}, and this is {version}; "
@@ -83,12 +91,12 @@ class Relay:
 
     def serve(self) -> None:
         routes = []
-        for message in self._parent.messages():
+        for message in chain.from_iterable(iter(self._parent.receive, None)):
             match message:
                 case messages.Route():
                     routes.append(message)
-                case link.Order():
-                    self._pass_on(routes.pop(), message)
+                case tuple() if type(message) is tuple:
+                    self._pass_on(routes.pop(), link.Order._make(message))
                 case link.Forget(buffer):
                     self._parent.buffers.pop(buffer, None)
                 case messages.Ask():
@@ -103,9 +111,12 @@ class Relay:
 
     def _pass_on(self, route: messages.Route, order: link.Order) -> None:
         parent = self._parent
-        parent.map_new_buffers(order)
+        parent.map_new_buffers(order.new_buffers)
         if (lane := self._lanes.get(route.lane)) and not lane.is_closed:
-            lane.submit(route, order.job, parent.views(order.inputs), parent.views(order.outputs))
+            job = Run._make(order.job) if type(order.job) is tuple else order.job
+            lane.submit(
+                order._replace(job=job), parent.views(order.inputs), parent.views(order.outputs)
+            )
 
     def _ask(self, ask: messages.Ask) -> None:
         def pass_back(reply: Future[object]) -> None:
@@ -125,4 +136,3 @@ if __name__ == "__main__":
     relay = Relay(parent)
     threading.Thread(target=relay.join, args=parent.config, daemon=True).start()
     relay.serve()
-    os._exit(0)  # Ray's orderly exit waits for a cluster that may be gone

@@ -1,78 +1,84 @@
 """The front end's view of a worker on the cluster, and of the lane that leads to it."""
 
 import logging
+import secrets
 import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 
 from opserve.cluster import messages
-from opserve.pool.handle import WorkerHandle
+from opserve.memory import SMALL_CALL
+from opserve.pool.handle import WINDOW, WorkerHandle
 from opserve.pool.process import Process
-from opserve.pool.ticket import LEAST_COST, Ticket
-from opserve.worker.jobs import Answer, Usage
-from opserve.worker.link import HEARTBEAT_SECONDS
+from opserve.pool.ticket import Ticket
+from opserve.worker.jobs import LEAST_COST, Usage
 
 logger = logging.getLogger(__name__)
 
 _NUMBERS = count()
+_SENDER = secrets.token_hex(8)  # this front end's name among those that share the pool
+_LARGE_WINDOW = 4  # a job that is sent takes room in Ray's object store, so few large ones are
 
 
 class RemoteWorker(WorkerHandle):
     """It is ready while the keeper says so and its lane is open."""
 
-    least_ahead = 2  # so that one job's tensors travel while another computes
-
-    def __init__(self, status: messages.Status, relay: Callable[[], Process]) -> None:
-        super().__init__(status.id, status.device)
+    def __init__(
+        self,
+        status: messages.Status,
+        relay: Callable[[], Process],
+        team_seconds: defaultdict[str, float],
+    ) -> None:
+        super().__init__(status.id, status.device, team_seconds)
         self.lane: int | None = None
         self.reason = status.reason if status.state == "ready" else ""
         self._relay = relay
         self._is_closing = False
-        self._jobs: deque[int] = deque(maxlen=256)  # the numbers of the latest that were sent
-        self._busy_seconds = 0.0
-        self._last_used = self._last_answered = 0.0
+        self._busy_seconds = 0.0  # with the jobs of other front ends
+        self._last_used = 0.0
 
     @property
     def load(self) -> float:
         """Other front ends' queues are unseen. So a long job of theirs counts for as long again
         as it has run, and ties go round the workers."""
         recency = LEAST_COST / (2 + time.monotonic() - self._last_used)
-        return (super().load or self._busy_seconds) + recency
+        return super().load + self._busy_seconds + recency
+
+    def window_for(self, ticket: Ticket) -> int:
+        return _LARGE_WINDOW if ticket.arena and ticket.arena.charged > SMALL_CALL else WINDOW
 
     def transmit(self, ticket: Ticket) -> None:
         assert self.lane is not None
-        self._jobs.append(next(_NUMBERS))
         self._last_used = time.monotonic()
-        self._relay().write(messages.Route(self.lane, self._jobs[-1], ticket.cost))
+        self._relay().write(messages.Route(self.lane))
         self._relay().send(ticket)
-
-    def receive(self, answer: Answer) -> None:
-        self._busy_seconds, self._last_answered = 0, time.monotonic()
-        super().receive(answer)
 
     def stop(self, ticket: Ticket) -> None:
         assert self.lane is not None
-        job = self._jobs[self.sent.index(ticket) - len(self.sent)]
-        self._relay().write(messages.Stop(self.lane, job))
+        self._relay().write(messages.Stop(self.lane, ticket.number))
 
     def update(self, status: messages.Status) -> None:
-        pulse = status.pulse
-        if status.reason and not pulse and (status.reason != self.reason or self.incarnation):
+        heartbeat = status.heartbeat
+        if status.reason and not heartbeat and (status.reason != self.reason or self.incarnation):
             logger.warning("worker %s is being replaced: %s", self.id, status.reason)
         self.hello, self.restarts, self.reason = status.hello, status.restarts, status.reason
-        self.pid = status.hello.pid if status.hello and pulse else None
-        self.usage = pulse.usage if pulse else Usage()
-        # A pulse is passed on late, so it may tell of a job of ours that has just been answered.
-        may_be_ours = self.sent or time.monotonic() < self._last_answered + 3 * HEARTBEAT_SECONDS
-        self._busy_seconds = pulse.busy_seconds if pulse and not may_be_ours else 0
-        if not pulse or pulse.incarnation != self.incarnation:
+        self.pid = status.hello.pid if status.hello and heartbeat else None
+        self.usage = heartbeat.usage if heartbeat else Usage()
+        # A heartbeat is passed on late, so what it says of this front end's own jobs is stale.
+        busy = heartbeat.busy_seconds if heartbeat else {}
+        self._busy_seconds = sum(seconds for sender, seconds in busy.items() if sender != _SENDER)
+        if not heartbeat or heartbeat.incarnation != self.incarnation:
             self.close()
-        if self.lane is None and pulse:
-            self.lane, self.incarnation, self.node = next(_NUMBERS), pulse.incarnation, status.node
-            self._relay().write(messages.Open(self.lane, self.id, pulse.incarnation))
+        if self.lane is None and heartbeat:
+            self.lane, self.incarnation, self.node = (
+                next(_NUMBERS),
+                heartbeat.incarnation,
+                status.node,
+            )
+            self._relay().write(messages.Open(self.lane, self.id, heartbeat.incarnation, _SENDER))
         if self.state != "ready":
-            self.state = "starting" if pulse else status.state
+            self.state = "starting" if heartbeat else status.state
 
     def close(self) -> None:
         if self.lane is not None and not self._is_closing:

@@ -12,15 +12,15 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 from opserve.cluster.actor import Worker
 from opserve.cluster.connection import ACTOR_OPTIONS
 from opserve.cluster.layout import Post
-from opserve.cluster.messages import Pulse, Status
-from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, Backoff
+from opserve.cluster.messages import Heartbeat, Status
+from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
 from opserve.version import VERSION
 from opserve.worker.link import HEARTBEAT_SECONDS
 
 T = TypeVar("T")
 
-PULSE_SECONDS = 1  # each pulse takes milliseconds, of the keeper and of the worker
-_THREADS: dict[str, Any] = {"concurrency_groups": {"control": 1}}
+CHECK_SECONDS = 1  # each heartbeat takes milliseconds, of the keeper and of the worker
+_THREADS: dict[str, Any] = {"max_concurrency": 1 << 16, "concurrency_groups": {"control": 1}}
 _WORKER: Any = ray.remote(**_THREADS)(Worker)
 
 
@@ -70,7 +70,7 @@ class Warden:
             hopeless = status.hello is None or self._backoff.is_crash_looping
             self.down_since = time.monotonic()
             self.status = status._replace(
-                state="failed" if hopeless else "starting", pulse=None, reason=reason
+                state="failed" if hopeless else "starting", heartbeat=None, reason=reason
             )
             if is_silent:
                 with contextlib.suppress(RayError, ValueError):
@@ -93,30 +93,32 @@ class Warden:
         hello, node = started
         self._backoff.ready_since = time.monotonic()
         while True:
-            pulse = await _within(SILENT_TICKS, self._take_pulse())
-            if pulse.incarnation != self._incarnation:
+            heartbeat = await _within(SILENT_TICKS, self._take_heartbeat())
+            if heartbeat.incarnation != self._incarnation:
                 return "its process died"
-            if pulse.is_stuck:
-                return "a job ran far longer than it could need"
-            self._was_useful = pulse.has_worked
-            self.status = self.status._replace(state="ready", hello=hello, node=node, pulse=pulse)
-            await asyncio.sleep(PULSE_SECONDS)
+            if heartbeat.usage.is_stuck:
+                return STUCK
+            self._was_useful = heartbeat.has_worked
+            self.status = self.status._replace(
+                state="ready", hello=hello, node=node, heartbeat=heartbeat
+            )
+            await asyncio.sleep(CHECK_SECONDS)
 
-    async def _take_pulse(self) -> Pulse:
+    async def _take_heartbeat(self) -> Heartbeat:
         """One broken connection is too little to give up a worker's workspaces for."""
         try:
-            pulse: Pulse = await self._actor.pulse.remote()
+            heartbeat: Heartbeat = await self._actor.heartbeat.remote()
         except ActorUnavailableError:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            pulse = await self._actor.pulse.remote()
-        return pulse
+            heartbeat = await self._actor.heartbeat.remote()
+        return heartbeat
 
     async def _next_incarnation(self) -> str:
         """A life that has been called lost must not come back, so it is ended if it answers."""
         while True:
             with contextlib.suppress(ActorUnavailableError):
-                pulse: Pulse = await _within(STARTING_TICKS, self._actor.pulse.remote())
-                if pulse.incarnation != self._incarnation:
-                    return pulse.incarnation
-                self._actor.end.remote(pulse.incarnation)
+                heartbeat: Heartbeat = await _within(STARTING_TICKS, self._actor.heartbeat.remote())
+                if heartbeat.incarnation != self._incarnation:
+                    return heartbeat.incarnation
+                self._actor.end.remote(heartbeat.incarnation)
             await asyncio.sleep(0.1)

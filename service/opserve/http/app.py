@@ -48,10 +48,10 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
 
 def create_app(service: Service) -> ASGIApp:
     """Ops and graphs skip FastAPI's layers, unless those are tracing."""
-    recorder, store = Recorder(Metrics(service.pool, service.memory)), service.store
+    recorder, store = Recorder(Metrics(service.pool, service.memory, service.teams)), service.store
     app = _fastapi_app(service, recorder)
     call_op, call_graph = (
-        Gateway(route.app, service.settings, recorder) for route in compute_routes.routes(service)
+        Gateway(route.app, service, recorder) for route in compute_routes.routes(service)
     )
     shortcuts = {f"/ops/{name}": (call_op, {"name": name}) for name in store.builtin.ops}
     shortcuts["/graph"] = call_graph, {}
@@ -87,7 +87,7 @@ def _fastapi_app(service: Service, recorder: Recorder) -> FastAPI:
             "logs": False,
         },
     )
-    needs_key = bool(service.settings.api_keys)
+    needs_key = service.settings.needs_keys
     documents = Pages(service, lambda now: openapi_document(app, now.ops, needs_key=needs_key))
     # Routes are tried in order, so the busiest come first.
     app.router.routes[:0] = [
@@ -99,5 +99,5 @@ def _fastapi_app(service: Service, recorder: Recorder) -> FastAPI:
     ]
     app.include_router(info_routes.router(service, recorder))
     app.include_router(v2_routes.router(service))
-    app.add_middleware(Gateway, settings=service.settings, recorder=recorder)
+    app.add_middleware(Gateway, service=service, recorder=recorder)
     return app

@@ -26,7 +26,7 @@ def is_crowded(exchange: Exchange) -> bool:
         connection.loop.call_soon(_step_began.clear)
     return (
         now - _step_began[0] > _LONG_STEP_SECONDS
-        or _turns.is_taken(exchange.owner)
+        or _turns.is_taken(exchange.team.owner)
         or len(connection.tasks) > CROWD
     )
 
@@ -35,7 +35,7 @@ async def wait_for_turn(exchange: Exchange) -> None:
     """The loop accepts one connection in each step, and a health check may be behind thousands of
     them. So a turn also waits while connections keep coming, to keep those steps short."""
     connections = exchange.connection.connections
-    await _turns.take(exchange.owner)
+    await _turns.take(exchange.team.owner)
     try:
         for _ in range(_MOST_WAITS):
             before = len(connections)
@@ -44,4 +44,4 @@ async def wait_for_turn(exchange: Exchange) -> None:
             if len(connections) <= before:
                 return
     finally:
-        _turns.pass_on(exchange.owner)
+        _turns.pass_on(exchange.team.owner)

@@ -10,7 +10,6 @@ from opserve.calls.call import Call
 from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Dispatcher, KnownCall, Result
 from opserve.calls.prepare import CheckReply, Preparer
-from opserve.calls.workspaces import Workspaces
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.repeats import Repeats
 from opserve.memory import Arena, SharedMemory
@@ -22,18 +21,23 @@ from opserve.store.from_graph import GraphWriter
 from opserve.store.from_onnx import OnnxReaders
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store
+from opserve.teams import Teams
+from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_kernels.ops.registry import Registry
 
 
 class Service:
     """The parts that every route shares."""
 
-    def __init__(self, settings: Settings, memory: SharedMemory, pool: Pool, ops: Registry) -> None:
+    def __init__(
+        self, settings: Settings, memory: SharedMemory, pool: Pool, teams: Teams, ops: Registry
+    ) -> None:
         self.store = Store(settings, ops)
         self.settings = settings
         self.memory = memory
         self.pool = pool
-        self.workspaces = Workspaces(pool, settings.max_workspaces)
+        self.teams = teams
+        self.workspaces = WorkspaceRegistry(pool, teams, settings.max_workspaces)
         self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings))
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
         self.onnx_readers = OnnxReaders()
@@ -51,7 +55,7 @@ class Service:
 
     async def visible_ops(self, exchange: Exchange) -> Snapshot:
         """On the routes that need no key, a caller who has none sees only the built-in ops."""
-        is_stranger = self.settings.api_keys and not exchange.owner
+        is_stranger = self.settings.needs_keys and not exchange.team.owner
         return self.store.builtin if is_stranger else await self.store.latest()
 
     def admit(self, owner: str) -> None:
@@ -85,17 +89,17 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, exchange = self.service, Exchange.of(scope)
-        exchange.route = self.path
-        service.admit(exchange.owner)
-        arena = Arena(service.memory, exchange.owner)
+        exchange.route, owner = self.path, exchange.team.owner
+        service.admit(owner)
+        arena = Arena(service.memory, owner)
         exchange.connection.begin_call(arena)
         try:
-            caller = Caller(exchange.owner, exchange.request_id, arena)
+            caller = Caller(exchange.team, exchange.request_id, arena)
             await exchange.send_reply(send, await self.handler(service, exchange, caller))
             exchange.end_stage("reply")
         finally:
             exchange.connection.end_call()
-            service.calls.add(exchange.owner, -1)
+            service.calls.add(owner, -1)
             arena.release()
 
 

@@ -13,6 +13,7 @@ from opserve.http.connection import COPIED_BYTES, SCOPE_KEY, Connection
 from opserve.http.request_ids import request_id_from
 from opserve.pool.ticket import Outcome
 from opserve.problems import invalid
+from opserve.teams import NO_TEAM
 from opserve_client.wire.message import JSON, Body
 
 MAX_QUERY_FIELDS = 1024
@@ -53,13 +54,14 @@ class Exchange:
         self.connection: Connection = scope.pop(SCOPE_KEY)  # or the two would be a cycle
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.request_id = request_id_from(self.headers.get(b"x-request-id"))
-        self.owner = ""
+        self.team = NO_TEAM
         # For metrics and the log. These come from fixed sets, never from the caller.
         self.route = ""
         self.op = ""
         self.status = 0
         self.code = ""
         self.bytes_in = self.bytes_out = 0
+        self.batch = 1  # the calls that ran as one
         self.stages: dict[str, float] = {}
         self._stage_began = self.started
         scope["state"].update(exchange=self, request_id=self.request_id)
@@ -83,7 +85,7 @@ class Exchange:
         self.stages[name], self._stage_began = now - self._stage_began, now
 
     def record_work(self, outcome: Outcome) -> None:
-        compute = outcome.answer.seconds
+        compute, self.batch = outcome.answer.seconds, outcome.answer.batch
         self.stages.update(queue=max(0, outcome.seconds - compute), compute=compute)
         self._stage_began = time.perf_counter()
 

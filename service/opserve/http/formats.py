@@ -153,4 +153,5 @@ def server_timing(exchange: Exchange) -> dict[str, str]:
     if "compute" not in exchange.stages:  # a dry run
         return {}
     queue, compute = 1000 * exchange.stages["queue"], 1000 * exchange.stages["compute"]
-    return {"server-timing": f"queue;dur={queue:.3f}, compute;dur={compute:.3f}"}
+    batch = f", batch;desc={exchange.batch}" if exchange.batch > 1 else ""
+    return {"server-timing": f"queue;dur={queue:.3f}, compute;dur={compute:.3f}{batch}"}

@@ -10,11 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opserve.http import crowd
+from opserve.http.endpoint import Service
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.guards import Guards, allowed_origins
 from opserve.http.recorder import PROBES, Recorder
 from opserve.problems import MEDIA_TYPE, ProblemError
-from opserve.settings import Settings
 from opserve_client.wire.message import WireError
 from opserve_kernels.errors import OpError
 
@@ -28,13 +28,13 @@ def is_traced() -> bool:
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, settings: Settings, recorder: Recorder) -> None:
+    def __init__(self, app: ASGIApp, service: Service, recorder: Recorder) -> None:
         self._app = app
-        self._guards = Guards(settings)
+        self._guards = Guards(service.settings, service.teams)
         self._recorder = recorder
         self._is_traced = is_traced()
         self._past_origin: ASGIApp = self._route
-        if origins := allowed_origins(settings):
+        if origins := allowed_origins(service.settings):
             self._past_origin = CORSMiddleware(
                 self._route,
                 allow_origins=origins,
@@ -68,7 +68,7 @@ class Gateway:
         """Inside CORS, so that a browser may read errors too."""
         exchange = Exchange.of(scope)
         try:
-            exchange.owner = self._guards.identify(exchange)
+            exchange.team = self._guards.identify(exchange)
             if crowd.is_crowded(exchange) and scope["path"] not in PROBES:
                 await crowd.wait_for_turn(exchange)
             await self._app(scope, receive, send)

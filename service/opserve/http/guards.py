@@ -1,13 +1,12 @@
 """Who may call: API keys, and the rule that keeps stray web pages out."""
 
-import hashlib
-import hmac
 import re
 from urllib.parse import urlsplit
 
 from opserve.http.exchange import Exchange
 from opserve.problems import ProblemError
 from opserve.settings import Settings, is_loopback
+from opserve.teams import NO_TEAM, Team, Teams
 from opserve_kernels.errors import quote
 
 DOCS_ASSETS = "/docs-assets"
@@ -25,10 +24,8 @@ def allowed_origins(settings: Settings) -> list[str]:
 
 
 class Guards:
-    def __init__(self, settings: Settings) -> None:
-        # Digests have one length, so comparing them shows nothing of a key's.
-        keys = (key.get_secret_value().encode() for key in settings.api_keys)
-        self._digests = [hashlib.sha256(key).digest() for key in keys]
+    def __init__(self, settings: Settings, teams: Teams) -> None:
+        self._teams = teams
         self._origins = set(allowed_origins(settings))
         self._is_loopback = is_loopback(settings.host)
 
@@ -51,21 +48,19 @@ class Guards:
             return is_loopback(site.hostname or "")
         return bool(site.netloc) and site.netloc == exchange.header(b"host").lower()
 
-    def identify(self, exchange: Exchange) -> str:
-        """A stand-in for the caller's key, or "" where none is needed and no good one was sent."""
-        if not self._digests:
-            return ""
+    def identify(self, exchange: Exchange) -> Team:
+        """NO_TEAM where no key is needed and no good one was sent."""
+        if not self._teams.by_digest:
+            return NO_TEAM
         method, path = exchange.scope["method"], exchange.scope["path"]
         scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        if scheme.lower() != b"bearer" or not any(matches):
+        if scheme.lower() != b"bearer" or (team := self._teams.find(key.strip())) is None:
             if method in ("GET", "HEAD") and _is_open(path):
-                return ""
+                return NO_TEAM
             got = "a key that is not known" if scheme.lower() == b"bearer" else "none"
             raise ProblemError(
                 "unauthorized",
                 f"Authorization: expected Bearer and an API key, got {got}",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-        return digest.hex()
+        return team

@@ -32,6 +32,10 @@ class WorkerInfo(BaseModel):
     hardware: str | None
     state: State
     restarts: int
+    jobs: int
+    workspaces: int
+    workspace_bytes: int
+    max_workspace_bytes: int | None
 
 
 class WorkerList(BaseModel):
@@ -73,7 +77,7 @@ def router(service: Service, recorder: Recorder) -> APIRouter:
 
     @routes.get("/workers")
     async def list_workers() -> WorkerList:
-        """Each worker's device, back end and state."""
+        """Each worker's device, back end, state and load."""
         return WorkerList(
             workers=[
                 WorkerInfo(
@@ -84,6 +88,10 @@ def router(service: Service, recorder: Recorder) -> APIRouter:
                     hardware=worker.hello and worker.hello.description,
                     state=worker.state,
                     restarts=worker.restarts,
+                    jobs=worker.jobs,
+                    workspaces=worker.usage.workspaces,
+                    workspace_bytes=worker.usage.workspace_bytes,
+                    max_workspace_bytes=worker.hello and worker.hello.max_workspace_bytes,
                 )
                 for worker in service.pool.workers
             ]

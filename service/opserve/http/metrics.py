@@ -19,6 +19,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from opserve.http.exchange import Exchange
 from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
+from opserve.teams import Teams
+from opserve.workspaces.ids import owner_tag
 
 _BUCKETS = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
 _MOST_OP_LABELS = 1024  # since ops can be stored and deleted without end
@@ -34,7 +36,10 @@ class _Durations:
 
 
 class Metrics:
-    def __init__(self, pool: Pool, memory: SharedMemory) -> None:
+    def __init__(self, pool: Pool, memory: SharedMemory, teams: Teams) -> None:
+        self._teams = teams
+        self._team_requests: defaultdict[str, int] = defaultdict(int)
+        self._batched_calls = 0
         self._pool = pool
         self._memory = memory
         self._registry = registry = CollectorRegistry()
@@ -54,6 +59,8 @@ class Metrics:
             self._op_labels.add(exchange.op)
         op = exchange.op if exchange.op in self._op_labels else "(other)"
         self._requests(route, op, exchange.status).inc()
+        self._team_requests[exchange.team.name] += 1
+        self._batched_calls += exchange.batch > 1
         self._bytes_in.inc(exchange.bytes_in)
         self._bytes_out.inc(exchange.bytes_out)
         if "compute" in exchange.stages:
@@ -75,8 +82,29 @@ class Metrics:
             family.add_sample(f"{name}_created", {"stage": stage}, durations.created)
         return family
 
+    def _team_metrics(self) -> Iterator[Metric]:
+        """A team that has left the keys file keeps its counts, and its bytes go under (former)."""
+        pool, teams, labels = self._pool, self._teams.all(), ["team"]
+        names = {owner_tag(team.owner, pool.secret): team.name for team in teams}
+        held = dict.fromkeys(names.values(), 0)
+        for worker in pool.workers:
+            for tag, (_, nbytes) in worker.usage.by_owner.items():
+                name = names.get(tag, "(former)")
+                held[name] = held.get(name, 0) + nbytes
+        requests = CounterMetricFamily("opserve_team_requests", "That ended.", labels=labels)
+        seconds = CounterMetricFamily("opserve_team_seconds", "Of workers' time.", labels=labels)
+        sizes = GaugeMetricFamily("opserve_team_workspace_bytes", "Of tensors.", labels=labels)
+        for name in dict.fromkeys([*names.values(), *filter(None, self._team_requests)]):
+            requests.add_metric([name], self._team_requests.get(name, 0))
+            seconds.add_metric([name], pool.team_seconds.get(name, 0))
+        for name, nbytes in held.items():
+            sizes.add_metric([name], nbytes)
+        yield from (requests, seconds, sizes)
+
     def collect(self) -> Iterator[Metric]:
         yield self._histogram()
+        yield from self._team_metrics()
+        yield CounterMetricFamily("opserve_batched_calls", "Run in a batch.", self._batched_calls)
         memory = self._memory
         yield GaugeMetricFamily("opserve_inflight_bytes", "Held by calls.", memory.inflight)
         yield GaugeMetricFamily("opserve_inflight_limit_bytes", "The most they may.", memory.budget)
@@ -97,7 +125,7 @@ class Metrics:
         ]
         for worker in self._pool.workers:
             restarts.add_metric([worker.id, worker.device], worker.restarts)
-            usage, jobs = worker.usage, len(worker.queue) + len(worker.sent)
+            usage, jobs = worker.usage, worker.jobs
             held = usage.device_bytes, usage.workspace_bytes
             values = (worker.state == "ready", jobs, *held, usage.workspaces)
             for gauge, value in zip(gauges, values, strict=True):

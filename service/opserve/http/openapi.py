@@ -81,13 +81,16 @@ def _components() -> dict[str, Schema]:
         "ttl": {"type": "number"},
         "version": _WHOLE,
         "bytes": _WHOLE,
-        "tensors": _map_of(_record(spec, *spec)),
     }
+    saved = workspace | {"checkpoint_version": _WHOLE}
+    described = saved | {"tensors": _map_of(_record(spec, *spec))}
+    listed = saved | {"lost": {"type": "boolean"}, "team": _TEXT}
     return {
         "InputTensor": {"anyOf": [values, _record(spec | data, "data"), reference]},
         "OutputTensor": _record(spec | data, *spec, "data") | {"examples": [_TENSOR_EXAMPLE]},
         "Problem": _record(problem, *problem, closed=False) | {"examples": [_PROBLEM_EXAMPLE]},
-        "Workspace": _record(workspace, *workspace),
+        "Workspace": _record(described, *workspace, "tensors"),
+        "ListedWorkspace": _record(listed, *workspace, "lost"),
     }
 
 
@@ -185,7 +188,9 @@ def _add_stored_paths(paths: dict[str, Schema], ops: Registry) -> None:
     put = _operation("store_op", tag, summary, body, described, status=201)
     put["responses"]["200"] = {"description": "Replaced.", "content": described}
     delete = _operation("delete_op", tag, "Delete a stored op.", None, None, status=204)
-    paths["/ops/{name}"] |= {"put": put | named, "delete": delete | named}
+    batch = {"name": "batch", "in": "query", "schema": {"type": "boolean"}}
+    put["parameters"] = [*named["parameters"], batch]
+    paths["/ops/{name}"] |= {"put": put, "delete": delete | named}
     fetch = _fetching("fetch_weights", tag, "Read a stored op's weights.")
     paths["/ops/{name}/weights"] = {**named, "get": fetch}
 
@@ -196,12 +201,23 @@ def _workspace_paths() -> dict[str, Schema]:
         return _operation(name, "workspaces", summary, body, reply, status)
 
     described = _content(_ref("Workspace"))
+    entries = {"type": "array", "items": _ref("ListedWorkspace")}
+    listed = _record({"workspaces": entries}, "workspaces")
     new = _content(_record(_fields(envelopes.CreateFields)), {"ttl": 600})
     upload = _record({"inputs": _map_of(_ref("InputTensor"))} | _fields(envelopes.Versioned))
     stored = _content(upload, {"inputs": {"w": [[0.5], [-1]]}}, arrow=True)
     return {
         "/workspaces": {
-            "post": operation("create_workspace", "Make a workspace.", new, described, status=201)
+            "post": operation("create_workspace", "Make a workspace.", new, described, status=201),
+            "get": operation("list_workspaces", "List your workspaces.", None, _content(listed)),
+        },
+        "/workspaces/{id}/checkpoint": {
+            "parameters": _in_path("id"),
+            "post": operation("checkpoint_workspace", "Save a workspace now.", None, described),
+        },
+        "/workspaces/{id}/restore": {
+            "parameters": _in_path("id"),
+            "post": operation("restore_workspace", "Bring back its checkpoint.", None, described),
         },
         "/workspaces/{id}": {
             "parameters": _in_path("id"),

@@ -44,6 +44,7 @@ def _log(exchange: Exchange, route: str, seconds: float) -> None:
         logging.WARNING if exchange.status >= 500 else logging.INFO,
         "request",
         request_id=exchange.request_id,
+        team=exchange.team.name or None,
         method=exchange.scope["method"],
         route=route,
         op=exchange.op or None,

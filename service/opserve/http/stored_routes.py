@@ -7,7 +7,7 @@ from starlette.routing import Route
 from opserve.calls.call import copy_call
 from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing, Waiting, WeightsFields
+from opserve.calls.envelopes import Computing, Storing, Waiting, WeightsFields
 from opserve.catalog import describe_in
 from opserve.http import formats
 from opserve.http.bodies import read_body
@@ -44,7 +44,7 @@ def _declared_format(content_type: str) -> str | None:
 
 
 async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    change, arena = Change(service.store, _name(exchange), caller.owner, caller.arena), caller.arena
+    change, arena = Change(service.store, _name(exchange), caller.team, caller.arena), caller.arena
     sent, query = _declared_format(exchange.header(b"content-type")), Query.of(exchange)
     known = StoredGraphFields.model_fields
     if unknown := [name for name, _ in query.pairs if name not in known]:
@@ -54,7 +54,9 @@ async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     body = await read_body(exchange, arena)
     sent = sent or (JSON if _JSON_START.match(body.view) else ONNX)
     if sent == ONNX:
-        async with Deadline(Waiting.parse(exchange.query()).timeout):
+        options = Storing.parse(exchange.query())
+        change.batch = options.batch
+        async with Deadline(options.timeout):
             snapshot = await service.onnx_readers.put(change, body)
     else:
         message = await formats.decode(body.view, sent, arena, query.columns())
@@ -62,6 +64,7 @@ async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
             raise invalid("body: expected the whole layout for a graph, got a table of rows")
         given = [*given_fields(message.fields), *query.pairs]
         fields = await run_work(arena, lambda: StoredGraphFields.parse(given), is_long=True)
+        change.batch = fields.batch
         async with Deadline(fields.timeout):
             tensors = query.bind(message.tensors)
             snapshot = await service.graph_writer.put(change, tensors, fields, caller)
@@ -77,7 +80,7 @@ def _description(snapshot: Snapshot, name: str) -> Reply:
 
 
 async def delete_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    change = Change(service.store, _name(exchange), caller.owner, caller.arena)
+    change = Change(service.store, _name(exchange), caller.team, caller.arena)
     async with Deadline(Waiting.parse(exchange.query()).timeout):
         await change.delete()
     exchange.op = change.name

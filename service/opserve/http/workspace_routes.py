@@ -8,8 +8,7 @@ from starlette.routing import Route
 from opserve.calls.call import copy_call, names_in, store_call
 from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing, CreateFields, FetchFields, Versioned
-from opserve.calls.workspaces import OpenWorkspace
+from opserve.calls.envelopes import Computing, CreateFields, FetchFields, Versioned, Waiting
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
@@ -19,6 +18,7 @@ from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
 from opserve.worker.jobs import Delete
+from opserve.workspaces.opened import OpenWorkspace
 from opserve_client.wire.message import JSON, Ref
 from opserve_kernels.errors import quote
 
@@ -46,7 +46,8 @@ async def _description(space: OpenWorkspace) -> Reply:
     return await run_work(arena, lambda: Reply.of_json(space.description()), is_long=is_long)
 
 
-async def create_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+async def _given_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, Any]]:
+    """Of a request whose body is optional, and holds no tensors."""
     sent = formats.request_format(exchange.header(b"content-type"))
     body = (await read_body(exchange, caller.arena)).view
     given = []
@@ -55,16 +56,27 @@ async def create_workspace(service: Service, exchange: Exchange, caller: Caller)
         if message.tensors:
             raise invalid("inputs: expected none here; post them to /workspaces/{id}/tensors")
         given = given_fields(message.fields)
-    fields = CreateFields.parse([*given, *exchange.query()])
+    return [*given, *exchange.query()]
+
+
+async def create_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = CreateFields.parse(await _given_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.create(fields.device, fields.ttl, caller)
     reply = Reply.of_json(space.description(), 201)
     return reply._replace(headers={"location": f"/workspaces/{space.id}"})
 
 
+async def list_workspaces(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    async with Deadline(Waiting.parse(exchange.query()).timeout):
+        listed = await service.workspaces.describe_all(caller)
+    caller.arena.reserve(2 * _DESCRIPTION_BYTES * len(listed))
+    return Reply.of_json({"workspaces": listed})
+
+
 async def describe_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields = Versioned.parse(exchange.query())
-    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=False)
     async with Deadline(fields.timeout), opened as space:
         await space.refresh()
     _reserve_for_description(space.tensors, caller.arena)
@@ -78,6 +90,22 @@ async def delete_workspace(service: Service, exchange: Exchange, caller: Caller)
     return NO_CONTENT
 
 
+async def checkpoint_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = Versioned.parse(await _given_fields(exchange, caller))
+    async with Deadline(fields.timeout):
+        space = await service.workspaces.checkpoint(_id(exchange), caller, fields.if_version)
+    _reserve_for_description(space.tensors, caller.arena)
+    return await _description(space)
+
+
+async def restore_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = Versioned.parse(await _given_fields(exchange, caller))
+    async with Deadline(fields.timeout):
+        space = await service.workspaces.restore(_id(exchange), caller, fields.if_version)
+    _reserve_for_description(space.tensors, caller.arena)
+    return await _description(space)
+
+
 async def store_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     sent, query = formats.request_format(exchange.header(b"content-type")), Query.of(exchange)
     body = (await read_body(exchange, caller.arena)).view
@@ -86,7 +114,7 @@ async def store_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     snapshot = await service.store.pin(caller.arena, names_in(message.tensors))
     call = store_call(snapshot, query.bind(message.tensors), _options(exchange, fields))
     exchange.end_stage("decode")
-    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=True)
     async with Deadline(fields.timeout), opened as space:
         # Reserved before anything is stored, since a 429 says that nothing was done.
         result = await service.dispatcher.run_in(
@@ -103,7 +131,7 @@ async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     fields = FetchFields.parse(exchange.query())
     wanted = formats.reply_format(exchange.header(b"accept"), JSON)
     replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.arena)
-    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=False)
     # One turn covers both the listing and the reading, so that they see the same tensors.
     async with Deadline(fields.timeout), opened as space:
         await space.refresh()
@@ -125,7 +153,7 @@ async def delete_tensor(service: Service, exchange: Exchange, caller: Caller) ->
     """The name may come in the query, since browsers and proxies resolve `..` in a path."""
     in_path = [pair for pair in exchange.scope["path_params"].items() if pair[0] == "name"]
     fields = _NamedTensor.parse([*in_path, *exchange.query()])
-    opened = service.workspaces.open(_id(exchange), caller, fields.if_version)
+    opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=True)
     async with Deadline(fields.timeout), opened as space:
         await space.ask(Delete(space.access, fields.name))
     return NO_CONTENT
@@ -142,6 +170,9 @@ async def refuse_resolved_dots(_service: Service, _exchange: Exchange, _caller: 
 def routes(service: Service) -> list[Route]:
     return [
         route(service, "POST", "/workspaces", create_workspace),
+        route(service, "GET", "/workspaces", list_workspaces),
+        route(service, "POST", "/workspaces/{id}/checkpoint", checkpoint_workspace),
+        route(service, "POST", "/workspaces/{id}/restore", restore_workspace),
         route(service, "GET", "/workspaces/{id}", describe_workspace),
         route(service, "DELETE", "/workspaces/{id}", delete_workspace),
         route(service, "POST", "/workspaces/{id}/tensors", store_tensors),

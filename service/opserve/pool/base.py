@@ -1,12 +1,18 @@
-"""The scheduler that both pools share: placement, waiting, and running a lost job again."""
+"""What both pools share: placement, waiting, and running a lost job again."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from opserve.pool.handle import WorkerHandle
-from opserve.pool.ticket import Outcome, Ticket
+from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
+from opserve.worker.jobs import Job
+
+logger = logging.getLogger(__name__)
 
 LOST = "workspace: its worker has died, and its tensors with it; make a new one"
 
@@ -15,6 +21,8 @@ class Pool(ABC):
     def __init__(self) -> None:
         self.workers: list[WorkerHandle] = []
         self.secret = b""  # signs workspace ids
+        self.state_dir: str | None = None  # where the workers save workspaces
+        self.team_seconds: defaultdict[str, float] = defaultdict(float)  # of the workers' time
         self._waiting: dict[Ticket, None] = {}  # for a worker to start, in the order they came
 
     @abstractmethod
@@ -32,8 +40,11 @@ class Pool(ABC):
     async def release_workspaces(self, owner: str, workspaces: Sequence[str]) -> None: ...
 
     async def find(self, incarnation: str) -> WorkerHandle | None:
-        """The worker in this life, unless that life has ended."""
+        """The worker, unless it has died or restarted since it had this incarnation."""
         return self._living(incarnation)
+
+    async def all_living(self) -> list[WorkerHandle]:
+        return [worker for worker in self.workers if worker.state == "ready"]
 
     def _living(self, incarnation: str) -> WorkerHandle | None:
         ready = (worker for worker in self.workers if worker.state == "ready")
@@ -66,22 +77,48 @@ class Pool(ABC):
             return None
         return ProblemError("unavailable", f"device: no worker for {device} is healthy just now")
 
-    async def submit(self, ticket: Ticket) -> Outcome:
-        """Cancelling this drops the job, or stops it at its next step if it has begun."""
+    async def wait_for_candidates(self, device: str) -> list[WorkerHandle]:
+        while not (ready := self.candidates(device)):
+            if problem := self.unavailable(device):
+                raise problem
+            await asyncio.sleep(0.02)
+        return ready
+
+    async def run(self, ticket: Ticket, request_id: str = "") -> Outcome:
+        """Cancelling this drops the job, or stops it at its next pause if it has begun."""
         self._place(ticket)
         try:
-            return await ticket.outcome
+            outcome = await ticket.outcome
         except asyncio.CancelledError:
             self._waiting.pop(ticket, None)
             for worker in self.workers:
                 worker.withdraw(ticket)
             raise
+        if outcome.answer.problem is None:
+            return outcome
+        code, detail, members = outcome.answer.problem
+        if code == "internal" and outcome.device:  # a traceback, which is for the log alone
+            logger.error("a worker failed: %s", detail, extra={"request_id": request_id})
+            detail = "the worker failed; the log has the cause under this request's id"
+        raise ProblemError(code, detail, members)
 
     def post(self, ticket: Ticket) -> None:
-        """Run a job whose answer nobody waits for."""
-        ticket.arena.hold()
-        ticket.outcome.add_done_callback(lambda _: ticket.arena.release())
+        """Run a job that has no tensors, and whose answer nobody waits for."""
         self._place(ticket)
+
+    async def ask_every_worker(self, job: Job, team: str = "") -> list[tuple[WorkerHandle, Any]]:
+        """What each has `found`. One that dies meanwhile is left out."""
+
+        async def ask(worker: WorkerHandle, placement: Placement) -> list[tuple[WorkerHandle, Any]]:
+            try:
+                return [(worker, (await self.run(Ticket(job, placement, team))).answer.found)]
+            except ProblemError as problem:
+                if problem.code != "workspace_lost":
+                    raise
+                return []
+
+        asking = [ask(w, Placement(incarnation=w.incarnation)) for w in await self.all_living()]
+        return [pair for found in await asyncio.gather(*asking) for pair in found]
 
     def _place(self, ticket: Ticket) -> None:
         device, incarnation = ticket.placement

@@ -1,26 +1,35 @@
-"""The front end's view of one worker: its state, its queue, and the jobs that it has been sent."""
+"""The front end's view of one worker: its state, and the jobs that it has been given.
+
+The worker decides whose turn it is, so it needs to see some jobs of every team and size class. Each
+of those has a queue here, which only bounds how many are sent at once.
+"""
 
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
 from typing import Literal
 
-from opserve.pool.ticket import FairQueue, Ticket
-from opserve.worker.jobs import Answer, Hello, Usage
+from opserve.pool.ticket import Placement, Ticket
+from opserve.worker.jobs import MAX_BATCH_ROWS, Answer, Hello, Ping, Usage, size_class
 
 State = Literal["starting", "ready", "failed"]
 
-# Small jobs are sent ahead, so that the worker never waits for its next. Large ones stay in the
-# queue, where they can still be overtaken or dropped.
-AHEAD_SECONDS = 1e-3
-AHEAD_JOBS = 16
+WINDOW = MAX_BATCH_ROWS  # the jobs of one queue that a worker has at once
 REPORT_LAG_SECONDS = 2  # the most that a worker's usage is out of date
+# The queue of the jobs that a worker had when it died. They run again one at a time, so that a
+# second death is blamed only on the job that caused it.
+_RETRIES = "retries"
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.sent = 0
+        self.waiting: OrderedDict[Ticket, None] = OrderedDict()
 
 
 class WorkerHandle(ABC):
-    least_ahead = 1  # jobs that are sent whatever they cost
-
-    def __init__(self, worker_id: str, device: str) -> None:
+    def __init__(self, worker_id: str, device: str, team_seconds: defaultdict[str, float]) -> None:
         self.id = worker_id
         self.device = device
         self.state: State = "starting"
@@ -31,24 +40,36 @@ class WorkerHandle(ABC):
         self.restarts = 0
         self.reason = ""  # why it last ended
         self.usage = Usage()
-        self.queue = FairQueue()
-        self.sent: deque[Ticket] = deque()
+        self.sent: dict[int, Ticket] = {}  # by number
         self.answered = 0
-        self._sent_cost = 0.0
+        self._team_seconds = team_seconds
+        self._queues: defaultdict[Hashable, _Queue] = defaultdict(_Queue)
+        self._cost = 0.0
         self._expected_workspaces = 0
         self._expected_until = 0.0
 
     @abstractmethod
     def transmit(self, ticket: Ticket) -> None:
-        """Jobs are answered in the order that they are transmitted."""
+        """Each job gets one answer. Answers may come in any order."""
 
+    @abstractmethod
     def stop(self, ticket: Ticket) -> None:
-        """Ask for a transmitted job to end at its next step."""
-        ticket.stop_flag.view[0] = 1
+        """Ask for a transmitted job to end at its next pause."""
+
+    def window_for(self, ticket: Ticket) -> int:
+        """It is sent once fewer than this many jobs of its queue are unanswered."""
+        return WINDOW
 
     @property
     def load(self) -> float:
-        return self.queue.cost + self._sent_cost
+        """The estimated seconds of its jobs."""
+        return self._cost
+
+    @property
+    def jobs(self) -> int:
+        """Those that are waiting or running, and are still wanted."""
+        waiting = sum(len(queue.waiting) for queue in self._queues.values())
+        return waiting + sum(not ticket.outcome.done() for ticket in self.sent.values())
 
     @property
     def workspaces(self) -> int:
@@ -64,51 +85,67 @@ class WorkerHandle(ABC):
         return device == "auto" or device in (self.device, self.device.partition(":")[0])
 
     def accept(self, ticket: Ticket) -> None:
-        if self.sent:
-            self.queue.push(ticket)
-            self._send_ahead()
-        else:  # so the queue is empty too
-            self._send(ticket)
+        if ticket.workers_lost:
+            # This worker may be dead already, unnoticed. A ping finds that out at no job's expense.
+            self._enqueue(Ticket(Ping(), Placement()), _RETRIES)
+            self._enqueue(ticket, _RETRIES)
+        else:
+            self._enqueue(ticket, (ticket.team, size_class(ticket.cost)))
 
     def withdraw(self, ticket: Ticket) -> None:
-        if ticket in self.sent:
+        if ticket.number in self.sent:
             self.stop(ticket)
-        else:
-            self.queue.discard(ticket)
+        elif (queue := self._queues.get(ticket.queue)) and ticket in queue.waiting:
+            del queue.waiting[ticket]
+            self._cost -= ticket.cost
 
-    def receive(self, answer: Answer) -> None:
-        ticket = self.sent.popleft()
+    def receive(self, number: int, answer: Answer) -> None:
+        ticket = self.sent.pop(number)
+        queue = self._queues[ticket.queue]
+        queue.sent -= 1
         self.answered += 1
-        self._sent_cost = self._sent_cost - ticket.cost if self.sent else 0
+        self._cost -= ticket.cost
+        self._team_seconds[ticket.team] += answer.seconds
         ticket.finish(answer, self.device, self.hello.backend if self.hello else "")
-        ticket.arena.release()
-        self._send_ahead()
+        if ticket.arena:
+            ticket.arena.release()
+        while queue.waiting and self._has_room(queue, following := next(iter(queue.waiting))):
+            del queue.waiting[following]
+            if following.outcome.done():
+                self._cost -= following.cost
+            else:
+                self._send(queue, following)
+        if not self.sent:
+            self._cost = 0  # without its rounding errors
 
     def take_back_all(self) -> list[Ticket]:
-        """Once the worker can no longer write to their memory. The first job may be to blame."""
-        tickets = list(self.sent)
-        if tickets:
-            tickets[0].workers_lost += 1
-            tickets[0].suspect_node = self.node
+        """Once the worker can no longer write to their memory. Any sent job may be to blame."""
+        tickets = list(self.sent.values())
         for ticket in tickets:
-            ticket.arena.release()
+            ticket.workers_lost += 1
+            ticket.suspect_node = self.node
+            if ticket.arena:
+                ticket.arena.release()
+        tickets += [ticket for queue in self._queues.values() for ticket in queue.waiting]
         self.sent.clear()
-        self._sent_cost = self._expected_until = 0
-        return tickets + [self.queue.pop() for _ in range(len(self.queue))]
+        self._queues.clear()
+        self._cost = self._expected_until = 0
+        return [ticket for ticket in tickets if type(ticket.job) is not Ping]
 
-    def _has_room(self) -> bool:
-        return len(self.sent) < (
-            AHEAD_JOBS if self._sent_cost < AHEAD_SECONDS else self.least_ahead
-        )
+    def _enqueue(self, ticket: Ticket, key: Hashable) -> None:
+        ticket.queue, queue = key, self._queues[key]
+        self._cost += ticket.cost
+        if not queue.sent or (not queue.waiting and self._has_room(queue, ticket)):
+            self._send(queue, ticket)
+        else:
+            queue.waiting[ticket] = None
 
-    def _send_ahead(self) -> None:
-        while self.queue and self._has_room():
-            ticket = self.queue.pop()
-            if not ticket.outcome.done():
-                self._send(ticket)
+    def _has_room(self, queue: _Queue, ticket: Ticket) -> bool:
+        return queue.sent < (1 if ticket.queue == _RETRIES else self.window_for(ticket))
 
-    def _send(self, ticket: Ticket) -> None:
-        ticket.arena.hold()
-        self.sent.append(ticket)
-        self._sent_cost += ticket.cost
+    def _send(self, queue: _Queue, ticket: Ticket) -> None:
+        if ticket.arena:
+            ticket.arena.hold()
+        queue.sent += 1
+        self.sent[ticket.number] = ticket
         self.transmit(ticket)

@@ -1,6 +1,7 @@
 """The pool of worker processes on this machine: starting them, watching them and replacing them."""
 
 import asyncio
+import contextlib
 import importlib.util
 import logging
 import secrets
@@ -11,14 +12,15 @@ from typing import Any
 from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
-from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, Backoff, Overrun
+from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
 from opserve.pool.ledger import Ledger
 from opserve.pool.process import Process
 from opserve.pool.ticket import Ticket
-from opserve.problems import StartError
+from opserve.problems import ProblemError, StartError
 from opserve.settings import Settings
 from opserve.worker import link
-from opserve.worker.jobs import Answer, Hello, Usage, WorkerConfig
+from opserve.worker.jobs import Answer, Hello, Shutdown, Usage, WorkerConfig
+from opserve.workspaces.saved import SavedWorkspaces
 from opserve_kernels.backends.cuda.compiler import INSTALL_HINT
 from opserve_kernels.host import usable_cores
 
@@ -27,12 +29,12 @@ logger = logging.getLogger(__name__)
 
 class LocalWorker(WorkerHandle):
     def __init__(self, worker_id: str, config: WorkerConfig, pool: "LocalPool") -> None:
-        super().__init__(worker_id, "cpu" if config.gpu is None else f"cuda:{config.gpu}")
+        device = "cpu" if config.gpu is None else f"cuda:{config.gpu}"
+        super().__init__(worker_id, device, pool.team_seconds)
         self.first_start_ended = asyncio.Event()
         self.process: Process | None = None
         self._config = config
         self._pool = pool
-        self._overrun = Overrun()
         self._starting_ticks = 0
         self._cause = ""
         self._backoff = Backoff()
@@ -40,6 +42,10 @@ class LocalWorker(WorkerHandle):
     def transmit(self, ticket: Ticket) -> None:
         if self.process is not None:
             self.process.send(ticket)
+
+    def stop(self, ticket: Ticket) -> None:
+        if self.process is not None:
+            self.process.write(link.Stop(ticket.number))
 
     async def supervise(self) -> None:
         while True:
@@ -63,12 +69,12 @@ class LocalWorker(WorkerHandle):
             self.restarts += 1
 
     def _on_message(self, message: object) -> None:
-        if isinstance(message, Answer):
-            self.receive(message)
+        if type(message) is tuple:
+            self.receive(message[0], Answer._make(message[1:]))
         elif isinstance(message, Usage):
             self.usage = message
         elif isinstance(message, Hello):
-            self.hello, self.incarnation, self.state = message, secrets.token_hex(6), "ready"
+            self.hello, self.incarnation, self.state = message, message.incarnation, "ready"
             self._backoff.ready_since = time.monotonic()
             self.first_start_ended.set()
             self._pool.reschedule()
@@ -86,8 +92,8 @@ class LocalWorker(WorkerHandle):
             self._cause = "it took too long to start"
         elif self.state == "ready" and self.process.silent_ticks > SILENT_TICKS:
             self._cause = "it stopped answering"
-        elif self._overrun.is_stuck(self):
-            self._cause = "a job ran far longer than it could need"
+        elif self.usage.is_stuck:
+            self._cause = STUCK
         else:
             return
         self.process.kill()
@@ -97,6 +103,7 @@ class LocalPool(Pool):
     def __init__(self, settings: Settings, memory: SharedMemory) -> None:
         super().__init__()
         self.secret = secrets.token_bytes(32)
+        self.state_dir = settings.state_folder
         self._settings = settings
         self._memory = memory
         self._ledger = Ledger()
@@ -117,6 +124,9 @@ class LocalPool(Pool):
         if no_gpu is None or settings.device == "auto":
             for number in range(settings.cpu_worker_count):
                 self._add(f"cpu-{number}", gpu=None)
+        if self.state_dir:
+            with contextlib.suppress(OSError):  # the store reports a folder that cannot be used
+                self.secret = await asyncio.to_thread(SavedWorkspaces(self.state_dir).secret)
         for worker in self._local:  # the list may grow meanwhile
             await worker.first_start_ended.wait()
         self._judge_start(no_gpu)
@@ -151,7 +161,16 @@ class LocalPool(Pool):
         settings = self._settings
         threads = settings.threads or max(1, usable_cores() // max(1, settings.cpu_worker_count))
         quota = settings.max_workspace_bytes and int(settings.max_workspace_bytes)
-        config = WorkerConfig(gpu, settings.cpu_backend, threads, quota, settings.recipes)
+        config = WorkerConfig(
+            gpu,
+            settings.cpu_backend,
+            threads,
+            quota,
+            settings.cpu_worker_count if gpu is None else 1,
+            int(settings.max_result_bytes),
+            self.state_dir,
+            settings.recipes,
+        )
         worker = LocalWorker(worker_id, config, self)
         self._local.append(worker)
         self.workers.append(worker)
@@ -172,9 +191,23 @@ class LocalPool(Pool):
                 worker.process.forget(buffer)
 
     async def stop(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        try:
+            if self.state_dir:
+                await self._save_workspaces()
+        finally:
+            for task in self._tasks.values():
+                task.cancel()
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _save_workspaces(self) -> None:
+        try:
+            answers = await self.ask_every_worker(Shutdown())
+        except ProblemError as problem:
+            logger.error("the workspaces were not all saved: %s", problem.detail)
+            return
+        for _, failures in answers:
+            for failure in failures:
+                logger.error("a workspace was not saved: %s", failure)
 
     async def claim_workspace(self, owner: str, workspace: str, limit: int) -> list[str] | None:
         return self._ledger.claim(owner, workspace, limit)

@@ -1,19 +1,19 @@
-"""One life of a local worker process, and the two sockets that lead to it."""
+"""A child process, such as a local worker, and the two sockets that lead to it."""
 
 import asyncio
 import contextlib
 import os
-import pickle
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
 
 from opserve.memory import Buffer
 from opserve.pool.ticket import Ticket
 from opserve.worker import link
 from opserve.worker.environment import WORKER_ENVIRONMENT
-from opserve.worker.jobs import Answer, Run
+from opserve.worker.jobs import Run
 
 
 class Process(asyncio.Protocol):
@@ -26,13 +26,14 @@ class Process(asyncio.Protocol):
         self.silent_ticks = 0
         self._config = config
         self._on_message = on_message
-        self._received = bytearray()
+        self._unframer = link.Unframer()
         self._known_buffers: set[int] = set()
         self._closed = asyncio.Event()
         self._transport: asyncio.Transport | None = None
         self._orders, their_orders = socket.socketpair()
         self._descriptors, their_descriptors = socket.socketpair()
-        self._descriptors.setblocking(False)  # the few jobs sent ahead cannot fill it
+        self._descriptors.setblocking(False)
+        self._unsent_descriptors: deque[list[int]] = deque()
         with their_orders, their_descriptors:
             passed = their_orders.fileno(), their_descriptors.fileno()
             # Its own session keeps Ctrl-C from it, so it can finish what the front end accepted.
@@ -54,6 +55,8 @@ class Process(asyncio.Protocol):
             await self._closed.wait()
         finally:
             self.kill()
+            self._unsent_descriptors.clear()
+            loop.remove_writer(self._descriptors)
             self._descriptors.close()
             while (status := self._child.poll()) is None:
                 await asyncio.sleep(0.002)
@@ -64,15 +67,8 @@ class Process(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
-        received = self._received
-        received += data
-        while len(received) >= link.LENGTH.size:
-            end = link.LENGTH.size + link.LENGTH.unpack_from(received)[0]
-            if len(received) < end:
-                return
-            message = pickle.loads(received[link.LENGTH.size : end])
-            del received[:end]
-            self._on_message(Answer._make(message) if type(message) is tuple else message)
+        for message in self._unframer.feed(data):
+            self._on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
@@ -82,26 +78,41 @@ class Process(asyncio.Protocol):
             self._transport.write(link.frame(message))
 
     def send(self, ticket: Ticket) -> None:
-        new = [b for b in ticket.arena.buffers if b.number not in self._known_buffers]
+        """As a `link.Order`."""
+        buffers = ticket.arena.buffers if ticket.arena else ()
+        new = [buffer for buffer in buffers if buffer.number not in self._known_buffers]
         sizes = self._introduce(new, ticket) if new else []
         job = tuple(ticket.job) if isinstance(ticket.job, Run) else ticket.job
-        self.write((job, ticket.inputs, ticket.outputs, ticket.stop_flag[:2], sizes))
+        number, team, cost = ticket.number, ticket.team, ticket.cost
+        self.write((number, team, cost, job, ticket.inputs, ticket.outputs, sizes))
 
     def _introduce(self, buffers: list[Buffer], ticket: Ticket) -> list[list[tuple[int, int]]]:
         """Pass on the descriptors of those buffers that the job uses."""
         places = [*ticket.inputs.values(), *ticket.outputs.values()]
-        used = {ticket.stop_flag.buffer, *(number for number, _, size, _ in places if size)}
+        used = {number for number, _, size, _ in places if size}
         new = [buffer for buffer in buffers if buffer.number in used]
         self._known_buffers.update(used)
         batches = [
             new[at : at + link.MAX_DESCRIPTORS] for at in range(0, len(new), link.MAX_DESCRIPTORS)
         ]
+        self._unsent_descriptors += ([buffer.descriptor for buffer in batch] for batch in batches)
+        self._send_descriptors()
+        return [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
+
+    def _send_descriptors(self) -> None:
+        """They stay open meanwhile, since their job holds its arena until it is answered."""
+        if self._descriptors.fileno() < 0:
+            return
+        loop, unsent = asyncio.get_running_loop(), self._unsent_descriptors
+        loop.remove_writer(self._descriptors)
         try:
-            for batch in batches:
-                socket.send_fds(self._descriptors, [b"+"], [buffer.descriptor for buffer in batch])
+            while unsent:
+                socket.send_fds(self._descriptors, [b"+"], unsent[0])
+                unsent.popleft()
+        except BlockingIOError:
+            loop.add_writer(self._descriptors, self._send_descriptors)
         except OSError:
             self.kill()
-        return [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
 
     def forget(self, buffer: int) -> None:
         with contextlib.suppress(KeyError):

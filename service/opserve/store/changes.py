@@ -4,11 +4,12 @@ from pathlib import Path
 
 from opserve.memory import Arena
 from opserve.problems import ProblemError, invalid, too_large
-from opserve.store.records import Record, check_op_name, seal
+from opserve.store.records import Record, check_op_name, may_change_any_op, seal
 from opserve.store.shelf import Contents, Records, Shelf
 from opserve.store.snapshot import Snapshot, check_version
 from opserve.store.store import Store
 from opserve.store.versions import Version
+from opserve.teams import Team
 from opserve_kernels.errors import quote
 
 MAX_DEPTH = 32  # of stored ops inside stored ops, since lowering them recurses
@@ -18,10 +19,11 @@ class Change:
     """To one name. It is checked before an upload is read, and again as it is made, since another
     change may overtake it."""
 
-    def __init__(self, store: Store, spelling: str, owner: str, arena: Arena) -> None:
+    def __init__(self, store: Store, spelling: str, team: Team, arena: Arena) -> None:
         self.store = store
         self.name = spelling.partition("@")[0]
-        self.owner = owner
+        self.team = team
+        self.batch = False
         self.arena = arena
         self.is_durable = store.settings.state_dir is not None
         self._spelling = spelling
@@ -66,13 +68,13 @@ class Change:
         if old and source and old.source == source and not shelf.is_damaged(old):
             return old
         self._check_put(records)
-        if self.owner and shelf.has_unreadable_record(self.name):
+        if shelf.has_unreadable_record(self.name) and not may_change_any_op(self.team):
             cause = "its record is damaged, so its maker is not known; the log names the file"
             raise ProblemError("forbidden", f"{self.name}: {cause}")
         # A version that several ops use counts once.
         others = {k: n for r in records.values() if r is not old for k, n in r.needs.items()}
         self.check_bytes(sum({**others, **new.needs}.values()))
-        maker = old.maker if old else seal(self.owner) if self.owner else None
+        maker = old.maker if old else seal(self.team.owner) if self.team.owner else None
         return Record(
             name=self.name,
             version=old.version + 1 if old else 1,
@@ -81,11 +83,12 @@ class Change:
             maker=None if source else maker,
             # A PUT keeps it, so that a restart with the same --op does not undo that PUT.
             source=source or (old.source if old else None),
+            batch=self.batch,
         )
 
     def _existing(self, records: Records) -> Record | None:
         if record := records.get(self.name):
-            record.check_can_change(self.owner)
+            record.check_can_change(self.team)
             check_version(self._spelling, record.version)
         elif self.name in self.store.builtin.ops:
             raise ProblemError("name_taken", f"{self.name}: this is a built-in op's name")
@@ -96,7 +99,7 @@ class Change:
             return
         check_op_name(self._spelling)  # only an op that exists has a version
         for name in (f"{self.name}_grad", self.name.removesuffix("_grad")):
-            if name in records and not records[name].belongs_to(self.owner):
+            if name in records and not records[name].can_be_changed_by(self.team):
                 cause = f"another key has stored {name}, and NAME_grad is NAME's gradient"
                 raise ProblemError("name_taken", f"{self.name}: {cause}")
         if len(records) >= (most := self._settings.max_stored_ops):

@@ -9,14 +9,14 @@ from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.call import check_tensor_names, copy_call, names_in, parse_graph
 from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Dispatcher
-from opserve.calls.envelopes import Computing, Name, Names, Versioned, split_names
-from opserve.calls.workspaces import Workspaces
+from opserve.calls.envelopes import Computing, Name, Names, Storing, Versioned, split_names
 from opserve.offload import run_work
 from opserve.problems import invalid
 from opserve.store.changes import Change
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import disk_errors
 from opserve.store.versions import GRAPH, GraphFile, op_of_graph, write_version
+from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, Tensor, label
 from opserve_kernels.dtypes import spec_of
@@ -34,7 +34,7 @@ def _named_as_they_are(value: object) -> object:
     return names
 
 
-class StoredGraphFields(Versioned):
+class StoredGraphFields(Storing, Versioned):
     arguments: Names = Field(default_factory=list, description="The values that callers give.")
     nodes: list[Any] = Field(default_factory=list, description="In an order that runs.")
     outputs: Annotated[dict[Name, Name], BeforeValidator(_named_as_they_are)] = Field(
@@ -47,7 +47,7 @@ class StoredGraphFields(Versioned):
 
 
 class GraphWriter:
-    def __init__(self, dispatcher: Dispatcher, workspaces: Workspaces) -> None:
+    def __init__(self, dispatcher: Dispatcher, workspaces: WorkspaceRegistry) -> None:
         self._dispatcher = dispatcher
         self._workspaces = workspaces
 
@@ -100,7 +100,9 @@ class GraphWriter:
         if fields.workspace is None:
             call = copy_call(snapshot, refs, options)
             return (await self._dispatcher.run(call, caller, _any_reply)).outputs if refs else {}
-        async with self._workspaces.open(fields.workspace, caller, fields.if_version) as space:
+        async with self._workspaces.open(
+            fields.workspace, caller, fields.if_version, is_change=False
+        ) as space:
             await space.refresh()
             unbound = set(graph.free_names()) - given.keys() - set(fields.arguments)
             refs |= {name: Ref(name) for name in space.tensors if name in unbound}

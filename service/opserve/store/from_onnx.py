@@ -19,6 +19,7 @@ from opserve.store.changes import Change
 from opserve.store.reader_task import Task
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store, disk_errors
+from opserve.teams import NO_TEAM
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +45,14 @@ class OnnxReaders:
         else:
             buffer = next(b for b in change.arena.buffers if b.number == source.buffer)
             task = task._replace(upload=(buffer.descriptor, source.offset, length))
-        async with self._place(change.owner):
+        async with self._place(change.team.owner):
             digest = await _run_reader(task)
         return await change.commit(folder, digest)
 
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:
         """Those of --op. The operator may replace any key's op."""
         for name, path in store.settings.op:
-            change = Change(store, name, "", Arena(memory))
+            change = Change(store, name, NO_TEAM, Arena(memory))
             try:
                 await change.check_can_put()
                 await self.put(change, path)
@@ -66,8 +67,7 @@ class OnnxReaders:
         """An API key takes one place at most, so that it cannot keep the other keys waiting."""
         async with contextlib.AsyncExitStack() as stack:
             if owner:
-                await self._turns.take(owner)
-                stack.callback(self._turns.pass_on, owner)
+                await stack.enter_async_context(self._turns.alone(owner))
             await stack.enter_async_context(self._places)
             yield
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, PositiveInt
 
 from opserve.problems import ProblemError, invalid
 from opserve.store.versions import Id
+from opserve.teams import Team
 from opserve_kernels.errors import quote
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
@@ -21,21 +22,26 @@ class Record(BaseModel):
     needs: dict[Id, int]  # as its `Version` has them
     maker: str | None  # from `seal`; None if it was made with no key
     source: str | None = None  # the SHA-256 of the file, if --op gave it
+    batch: bool = False  # the rows of its first axis are independent
 
-    def belongs_to(self, owner: str) -> bool:
-        """`owner` stands for an API key. With keys off it is "", and may change any op."""
+    def can_be_changed_by(self, team: Team) -> bool:
         salt = (self.maker or "").partition(":")[0]
-        return not owner or hmac.compare_digest(seal(owner, salt), self.maker or "")
+        is_maker = hmac.compare_digest(seal(team.owner, salt), self.maker or "")
+        return is_maker or may_change_any_op(team)
 
-    def check_can_change(self, owner: str) -> None:
-        if not self.belongs_to(owner):
-            raise ProblemError(
-                "forbidden", f"{self.name}: only the API key that made it may replace or delete it"
-            )
+    def check_can_change(self, team: Team) -> None:
+        if not self.can_be_changed_by(team):
+            cause = "only the API key that made it, or an admin's, may replace or delete it"
+            raise ProblemError("forbidden", f"{self.name}: {cause}")
+
+
+def may_change_any_op(team: Team) -> bool:
+    """An admin may, and so may anyone while keys are off."""
+    return team.is_admin or not team.owner
 
 
 def seal(owner: str, salt: str | None = None) -> str:
-    """An owner is a key's plain hash, which could be looked up, so it is stored salted."""
+    """An owner may be a key's plain hash, which could be looked up, so it is stored salted."""
     salt = secrets.token_hex(16) if salt is None else salt
     return f"{salt}:{hmac.digest(salt.encode(), owner.encode(), 'sha256').hex()}"
 

@@ -1,9 +1,10 @@
 """Safetensors files that are written uncopied, and used in place. The library would copy each
 tensor on the way in and on the way out, so it only checks them."""
 
+import math
 import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -30,23 +31,30 @@ _RESERVED = "__metadata__"
 _CACHE_LINE = 64
 
 
-def _entry(tensor: HostArray, span: tuple[int, int]) -> dict[str, object]:
-    return {"dtype": _CODES[DTYPE_NAMES[tensor.dtype]], "shape": tensor.shape, "data_offsets": span}
+def _entry(spec: Spec, span: tuple[int, int]) -> dict[str, object]:
+    return {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
 
 
 def encode(tensors: Mapping[str, HostArray]) -> Iterator[bytes | memoryview]:
+    specs = {name: Spec(DTYPE_NAMES[t.dtype], t.shape) for name, t in tensors.items()}
+    return encode_lazily(specs, tensors.__getitem__)
+
+
+def encode_lazily(
+    specs: Mapping[str, Spec], read: Callable[[str], HostArray]
+) -> Iterator[bytes | memoryview]:
     """The format allows no gaps. So the tensors whose lengths are the roundest come first, which
     aligns each one to its element, and nearly all to a cache line."""
-    if _RESERVED in tensors:
+    if _RESERVED in specs:
         raise OpError(f"{_RESERVED}: expected another name for this weight; safetensors has it")
-    order = sorted(tensors, key=lambda name: -np.gcd(tensors[name].nbytes, _CACHE_LINE))
-    ends = accumulate((tensors[name].nbytes for name in order), initial=0)
+    order = sorted(specs, key=lambda name: -math.gcd(specs[name].nbytes, _CACHE_LINE))
+    ends = accumulate((specs[name].nbytes for name in order), initial=0)
     spans = dict(zip(order, pairwise(ends), strict=True))
-    header = orjson.dumps({name: _entry(tensor, spans[name]) for name, tensor in tensors.items()})
+    header = orjson.dumps({name: _entry(spec, spans[name]) for name, spec in specs.items()})
     header += b" " * (-(_LENGTH.size + len(header)) % _CACHE_LINE)
     yield _LENGTH.pack(len(header)) + header
     for name in order:
-        yield np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data
+        yield np.ascontiguousarray(read(name)).reshape(-1).view(np.uint8).data
 
 
 def _places(path: Path) -> dict[str, tuple[Spec, int]]:

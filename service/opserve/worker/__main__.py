@@ -1,28 +1,77 @@
-"""A local worker process: it answers the front end's orders in turn."""
+"""A local worker process, which takes its orders from a socket."""
 
 import gc
 import os
+import secrets
+import select
+import signal
 import threading
 import time
+from collections.abc import Hashable
 
 from opserve.plugins import ops_with
 from opserve.worker import link
-from opserve.worker.jobs import Answer, WorkerConfig
+from opserve.worker.jobs import Answer, Run, WorkerConfig
 from opserve.worker.parent import Parent
 from opserve.worker.runner import Runner
+from opserve.worker.scheduler import Mailbox, Scheduler
+from opserve.worker.tasks import Task
 from opserve_kernels.errors import BackendError, DeviceLostError
+
+
+class SocketMailbox(Mailbox):
+    def __init__(self, parent: Parent, runner: Runner) -> None:
+        self._parent = parent
+        self._backend = runner.backend
+        self._alarm, self._ring = os.pipe()
+        self._waiting = self._new_poll()
+
+    def _new_poll(self) -> "select.poll":
+        """A poll object serves one thread at a time."""
+        poll = select.poll()
+        poll.register(self._parent.socket, select.POLLIN)
+        poll.register(self._alarm, select.POLLIN)
+        return poll
+
+    def deliver(self, scheduler: Scheduler, seconds: float) -> None:
+        parent = self._parent
+        for descriptor, _ in self._waiting.poll(1000 * seconds):
+            if descriptor == self._alarm:
+                os.read(self._alarm, 1 << 16)
+                continue
+            for message in parent.receive():
+                if type(message) is tuple:
+                    number, team, cost, job, inputs, outputs, new_buffers = message
+                    for buffer in parent.map_new_buffers(new_buffers) if new_buffers else ():
+                        self._backend.pin(buffer)
+                    job = Run._make(job) if type(job) is tuple else job
+                    views = parent.views(inputs), parent.views(outputs)
+                    scheduler.add(Task(number, team, cost, job, *views))
+                elif isinstance(message, link.Stop):
+                    scheduler.stop(message.number)
+                elif message.buffer in parent.buffers:
+                    self._backend.unpin(parent.buffers.pop(message.buffer))
+
+    def has_mail(self) -> bool:
+        return bool(self._new_poll().poll(0))
+
+    def wake(self) -> None:
+        os.write(self._ring, b"+")
+
+    def answer(self, number: Hashable, answer: Answer) -> None:
+        self._parent.send((number, *answer))
 
 
 class WorkerProcess:
     def __init__(self, parent: Parent) -> None:
         self._parent = parent
-        self._runner: Runner | None = None
+        self._scheduler: Scheduler | None = None
 
-    def beat(self) -> None:
-        """This also ends a busy process whose front end is gone."""
+    def send_heartbeats(self) -> None:
+        """This also ends a stuck process whose front end is gone."""
         while True:
             time.sleep(link.HEARTBEAT_SECONDS)
-            self._parent.send(self._runner.usage() if self._runner else None)
+            self._parent.send(self._scheduler.usage() if self._scheduler else None)
 
     def serve(self) -> None:
         parent, config = self._parent, WorkerConfig(*self._parent.config)
@@ -30,34 +79,24 @@ class WorkerProcess:
             from opserve_kernels.backends.cuda.gpu import count_gpus
 
             parent.send(link.GpuCount(count_gpus()))
-        runner = self._runner = Runner(config, ops_with(config.plugins))
+        runner = Runner(config, ops_with(config.plugins), secrets.token_hex(6))
+        scheduler = self._scheduler = Scheduler(runner, SocketMailbox(parent, runner))
         gc.freeze()
         parent.send(runner.hello)
-        for message in parent.messages():
-            if isinstance(message, link.Order):
-                parent.send(tuple(self._carry_out(runner, message)))
-            elif isinstance(message, link.Forget) and message.buffer in parent.buffers:
-                runner.backend.unpin(parent.buffers.pop(message.buffer))
-
-    def _carry_out(self, runner: Runner, order: link.Order) -> Answer:
-        parent = self._parent
-        for buffer in parent.map_new_buffers(order):
-            runner.backend.pin(buffer)
-        inputs, outputs = parent.views(order.inputs), parent.views(order.outputs)
-        flags, at = order.stop_flag
-        return runner.answer(order.job, inputs, outputs, parent.buffers[flags][at : at + 1])
+        scheduler.serve_forever()
 
 
 def main() -> None:
+    # systemd signals all of a service's processes at once, and this one has workspaces to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     parent = Parent()
     process = WorkerProcess(parent)
-    threading.Thread(target=process.beat, daemon=True).start()
+    threading.Thread(target=process.send_heartbeats, daemon=True).start()
     try:
         process.serve()
     except (BackendError, DeviceLostError) as error:
         parent.send(link.Failed(str(error)))
         os._exit(1)  # a broken CUDA context can hang an orderly exit
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,37 @@
-"""The programs that a worker has compiled."""
+"""The programs that a worker has compiled. Compiling runs on other threads, beside the jobs."""
 
+import functools
 import pickle
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from opserve.worker.garbage import Collector, no_searches
+from opserve.worker.garbage import Collector
 from opserve.worker.jobs import unpack_structure
 from opserve.worker.stored import StoredOps
-from opserve_kernels.backends.base import Array, Backend, Executable
+from opserve.worker.tasks import Steps, Task
+from opserve_kernels.backends.base import Array, Backend
 from opserve_kernels.cache import Cache
 from opserve_kernels.compiler.profile import Kernel, kernels_of
+from opserve_kernels.compiler.program import Program
+from opserve_kernels.execute import Binding
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.weights import weight_named
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.registry import Registry
 
+T = TypeVar("T")
+
 # An executable takes about 2 KiB for each step, node and input, and as much again as 16 of them.
 CACHED_STEPS, _ENTRY_STEPS = 1 << 16, 16
+_SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
 
 
 @dataclass
 class Compiled:
-    executable: Executable
+    binding: Binding
     models: list[type[Attrs]]  # each node's
     # Of the latest run. An executable packs its scalars again only when it gets another list.
     pickled: bytes
@@ -29,10 +39,16 @@ class Compiled:
     weights: dict[str, Array]  # the inputs that stored ops supply
     folders: set[str]  # of the stored ops that it needs
     kernels: list[Kernel] | None  # what each task does, if the graph is profiled
+    held_bytes: int  # by a run, beyond its inputs
 
-    def stopwatch(self) -> list[float] | None:
-        """An empty list for the times of a run's tasks, if they are wanted."""
-        return None if self.kernels is None else []
+    @property
+    def program(self) -> Program:
+        return self.binding.executable.program
+
+    def attrs_from(self, pickled: bytes) -> list[Attrs]:
+        if pickled != self.pickled:
+            self.attrs, self.pickled = _validated(self.models, pickled), pickled
+        return self.attrs
 
     def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
         if self.kernels is None or seconds is None:
@@ -41,51 +57,111 @@ class Compiled:
         return [{**kernel._asdict(), "ms": round(1000 * time, 4)} for kernel, time in timed]
 
 
+@dataclass
+class _Compiling:
+    waiters: int = 0  # it is given up when none is left
+    seconds: float = 0
+    future: Future[Compiled] | None = None
+
+
+@functools.lru_cache(maxsize=64)
+def _compiler(team: str, kind: str) -> ThreadPoolExecutor:
+    """Each team has a thread for each kind of program, so that a long compile holds up neither
+    another team's nor a short one."""
+    return ThreadPoolExecutor(1, thread_name_prefix="compiler")
+
+
 class Executables:
     def __init__(self, backend: Backend, ops: Registry) -> None:
-        self.is_compiling = False  # any thread may ask
         self._backend = backend
         self.stored = StoredOps(backend, ops)
+        self.collector = Collector()
         self._compiled: Cache[Compiled] = Cache(CACHED_STEPS)
-        self._collector = Collector()
+        self.find = self._compiled.get  # by its structure
+        self._compiling: dict[tuple[str, bytes], _Compiling] = {}
+        self._in_progress: set[Future[Any]] = set()
 
-    def get(self, structure: bytes, pickled_attrs: bytes) -> Compiled:
-        compiled = self._compiled.get(structure)
-        if compiled is None:
-            self.is_compiling = True
+    def wait_for(self, task: Task) -> Steps[Compiled]:
+        """Compile a task's program, unless its team has already asked for the same."""
+        structure, attrs = task.job.structure, task.job.attrs
+        compiling = self._compiling.setdefault((task.team, structure), _Compiling())
+        compiling.waiters += 1
+
+        def check_wanted(_steps: int) -> None:
+            if not compiling.waiters:
+                raise CancelledError
+
+        def work() -> Compiled:
+            began = time.thread_time()
             try:
-                with no_searches():
-                    return self._compile(structure, pickled_attrs)
+                check_wanted(0)
+                return self.find(structure) or self.compile(structure, attrs, check_wanted)
             finally:
-                self.is_compiling = False
-        if compiled.pickled != pickled_attrs:
-            compiled.attrs = _validated(compiled.models, pickled_attrs)
-            compiled.pickled = pickled_attrs
+                compiling.seconds = time.thread_time() - began
+
+        if compiling.future is None:
+            kind = "short" if len(structure) < _SHORT_STRUCTURE else "long"
+            compiling.future = self.in_background(task.team, kind, work)
+        future = compiling.future
+        try:
+            yield future
+        finally:
+            task.other_seconds, compiling.seconds = compiling.seconds, 0
+            compiling.waiters -= 1
+            if not compiling.waiters:
+                compiling.future = None
+                del self._compiling[task.team, structure]
+        return future.result()
+
+    def in_background(self, team: str, kind: str, work: Callable[[], T]) -> Future[T]:
+        future = _compiler(team, kind).submit(work)
+        self._in_progress.add(future)
+        future.add_done_callback(self._in_progress.discard)
+        return future
+
+    def drop_removed_ops(self) -> None:
+        """Forget the versions of stored ops whose files have gone."""
+        if removed := self.stored.find_removed():
+            self._compiled.drop_if(lambda compiled: not removed.isdisjoint(compiled.folders))
+            if not self._in_progress:  # which may be reading them; the next call then drops them
+                self.stored.drop(removed)
+
+    def lower(self, structure: bytes, pickled_attrs: bytes) -> Program:
+        """Only to see the shapes of its results."""
+        graph, specs, uses = unpack_structure(structure)
+        ops = self.stored.registry(uses.folders)
+        attrs = _validated([ops[node.op].attrs for node in graph.nodes], pickled_attrs)
+        return lower(ops, graph, attrs, specs)
+
+    def compile(
+        self, structure: bytes, pickled_attrs: bytes, on_steps: Callable[[int], None] | None = None
+    ) -> Compiled:
+        with self.collector.no_searches():
+            compiled = self._compile(structure, pickled_attrs, on_steps)
+            program = compiled.program
+            # The largest programs count for only half, so that one is kept and others are too.
+            weight = _ENTRY_STEPS + len(program.steps) + len(compiled.models) + len(program.inputs)
+            self._compiled.put(structure, compiled, min(weight, CACHED_STEPS // 2))
+            self.collector.after_compiling(len(program.steps))
         return compiled
 
-    def drop(self, folders: set[str]) -> None:
-        """Forget these versions of stored ops."""
-        self._compiled.drop_if(lambda compiled: not folders.isdisjoint(compiled.folders))
-        self.stored.drop(folders)
-
-    def _compile(self, structure: bytes, pickled_attrs: bytes) -> Compiled:
+    def _compile(
+        self, structure: bytes, pickled_attrs: bytes, on_steps: Callable[[int], None] | None
+    ) -> Compiled:
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
         models = [ops[node.op].attrs for node in graph.nodes]
         attrs = _validated(models, pickled_attrs)
-        program = lower(ops, graph, attrs, specs)
+        program = lower(ops, graph, attrs, specs, on_steps)
         homes = {n: home for n in program.inputs if n not in specs and (home := weight_named(n))}
         homes |= uses.weights
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
         folders = {*uses.folders, *(folder for folder, _ in homes.values())}
         executable = self._backend.compile(program)
         kernels = kernels_of(program, executable.plan) if graph.profile else None
-        compiled = Compiled(executable, models, pickled_attrs, attrs, weights, folders, kernels)
-        # The largest programs count for only half, so that one is kept and others are too.
-        weight = _ENTRY_STEPS + len(program.steps) + len(models) + len(program.inputs)
-        self._compiled.put(structure, compiled, min(weight, CACHED_STEPS // 2))
-        self._collector.after_compiling(len(program.steps))
-        return compiled
+        held = executable.plan.arena_bytes + sum(t.storage.nbytes for t in program.results.values())
+        binding = Binding(executable, weights)
+        return Compiled(binding, models, pickled_attrs, attrs, weights, folders, kernels, held)
 
 
 def _validated(models: list[type[Attrs]], pickled: bytes) -> list[Attrs]:

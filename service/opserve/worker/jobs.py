@@ -8,12 +8,22 @@ from opserve_kernels.dtypes import Spec
 from opserve_kernels.graph.model import Graph, Node
 from opserve_kernels.ops.recipe import Recipe
 
+LEAST_COST = 5e-5  # the estimated seconds of a job that computes nothing
+
+
+def size_class(seconds: float) -> int:
+    """Jobs of one class are within a factor of eight of each other."""
+    return int(seconds / LEAST_COST).bit_length() // 3
+
 
 class WorkerConfig(NamedTuple):
     gpu: int | None  # None: the CPU
     cpu_backend: str | None
     threads: int | None
     max_workspace_bytes: int | None
+    memory_sharers: int  # the workers that use this device's memory, itself included
+    max_result_bytes: int
+    state_dir: str | None
     plugins: tuple[Recipe, ...] = ()
 
 
@@ -22,6 +32,7 @@ class Access(NamedTuple):
     request_id: str
     if_version: int | None = None
     layout: int | None = None  # the WorkspaceState.layout that the front end knows
+    teams: int = 1  # that are each sure of some workspace memory, the caller's included
 
 
 class Uses(NamedTuple):
@@ -43,6 +54,12 @@ def unpack_structure(structure: bytes) -> tuple[Graph, dict[str, Spec], Uses]:
     return Graph(tuple(map(Node._make, nodes)), *rest), specs, Uses(*uses)
 
 
+# How a call may join a batch: its structure with one row, the inputs that have rows, and how many
+# rows it has. It is a plain tuple, which is quicker to pickle.
+Rows = tuple[bytes, tuple[str, ...], int]
+MAX_BATCH_ROWS = 64
+
+
 class Run(NamedTuple):
     """The two packed parts mostly repeat from call to call, and are recognised by their bytes."""
 
@@ -52,11 +69,21 @@ class Run(NamedTuple):
     keep: dict[str, str]  # a workspace tensor, to the result that it becomes
     access: Access | None
     keep_if: str | None = None  # a result: one bool, without which nothing is kept
+    rows: Rows | None = None
+
+
+class Identity(NamedTuple):
+    """What never changes about a workspace."""
+
+    id: str
+    owner: str  # a tag, which stands for its team and reveals no key
+    team: str  # the team's name when it was made
+    ttl: float
+    secret: str  # that signed its id, in hexadecimal
 
 
 class Create(NamedTuple):
-    workspace: str
-    ttl: float
+    identity: Identity
 
 
 class Describe(NamedTuple):
@@ -68,43 +95,110 @@ class Delete(NamedTuple):
     tensor: str | None = None  # None: the whole workspace
 
 
-class FindMissing(NamedTuple):
-    """Asks without touching the workspaces, so that they still expire."""
+class Checkpoint(NamedTuple):
+    access: Access
+
+
+class RollBack(NamedTuple):
+    """Take a workspace that is not lost back to its checkpoint."""
+
+    access: Access
+
+
+class Load(NamedTuple):
+    """Bring back a workspace's checkpoint, unless another worker has done so meanwhile."""
+
+    identity: Identity
+    access: Access
+    home: str  # the incarnation that the state folder named when the front end read it
+
+
+class Touch(NamedTuple):
+    """These workspaces have requests on their way, so they are not idle."""
 
     workspaces: list[str]
 
 
-Chore = Create | Describe | Delete | FindMissing
-Job = Run | Chore
+class Reserve(NamedTuple):
+    """Count a workspace as this much larger, until its next change. 0 undoes that."""
+
+    workspace: str
+    growth: int
+
+
+class Tally(NamedTuple):
+    """Add up the bytes of one owner's workspaces, with what they have reserved."""
+
+    owner: str
+
+
+class Survey(NamedTuple):
+    """List workspaces. It does not count as using them, so they still expire."""
+
+    owner: str | None  # None: everyone's
+
+
+class Ping(NamedTuple):
+    """Do nothing but answer."""
+
+
+class Shutdown(NamedTuple):
+    """Drop every job, refuse new ones, and save every workspace."""
+
+
+WorkspaceJob = Create | Describe | Delete | Checkpoint | RollBack | Load
+Job = Run | WorkspaceJob | Touch | Reserve | Tally | Survey | Ping | Shutdown
 
 
 class WorkspaceState(NamedTuple):
     ttl: float
     version: int
-    layout: int  # changes whenever a tensor's name, dtype or shape does
+    layout: int  # a random number, drawn again whenever a tensor's name, dtype or shape changes
     tensors: dict[str, Spec] | None  # None: as the front end knows them
+    checkpoint_version: int | None = None
+
+
+class Held(NamedTuple):
+    workspaces: int = 0
+    nbytes: int = 0
+
+
+class Listed(NamedTuple):
+    identity: Identity
+    nbytes: int
+    state: WorkspaceState  # with no tensors
 
 
 class Answer(NamedTuple):
     problem: tuple[str, str, dict[str, Any]] | None = None  # a ProblemError's arguments
     workspace: WorkspaceState | None = None
-    is_stale: bool = False  # the job assumed another layout, and did not run
-    missing: tuple[str, ...] = ()
-    seconds: float = 0
+    is_stale: bool = False  # what the job assumed has changed, so it did not run
     kept: bool | None = None  # for a job with `keep_if`
     profile: list[dict[str, Any]] | None = None  # as the reply has it
+    found: Any = None  # a `Tally`'s bytes, or what a `Survey` has `Listed`
+    batch: int = 1  # the calls that ran as one
+    seconds: float = 0  # of the worker's time; in a batch, its share
 
 
 class Hello(NamedTuple):
     pid: int
+    incarnation: str  # names this start of the worker; a restart gets another
     backend: str
     description: str
     note: str | None  # why the back end is a fallback
     runs_tiles: bool
+    max_workspace_bytes: int
 
 
 class Usage(NamedTuple):
     device_bytes: int = 0
-    workspace_bytes: int = 0
-    workspaces: int = 0
-    is_compiling: bool = False  # which may take long, and is not being stuck
+    by_owner: Mapping[str, Held] = {}
+    is_stuck: bool = False
+
+    @property
+    def workspaces(self) -> int:
+        return sum(held.workspaces for held in self.by_owner.values())
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(held.nbytes for held in self.by_owner.values())

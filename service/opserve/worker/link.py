@@ -1,15 +1,13 @@
 """The messages on the socket between a front end and a worker process that it started.
 
 They are pickled, which is safe since both ends are this program: callers' values are in them only
-as validated strings and numbers. An Order, its Run and an Answer go as plain tuples, since pickle
-spends more on naming a class than on all of a small call's message.
+as validated strings and numbers. An Order, its Run and a numbered Answer go as plain tuples, since
+pickle spends more on naming a class than on all of a small call's message.
 """
 
 import pickle
 import struct
 from typing import Any, NamedTuple
-
-from opserve.worker.jobs import Job, Run
 
 LENGTH = struct.Struct("<Q")
 HEARTBEAT_SECONDS = 0.5
@@ -19,16 +17,22 @@ Place = tuple[int, int, int, str]  # a buffer's number, the offset, the elements
 
 
 class Order(NamedTuple):
-    job: Job
+    """It gets exactly one answer, under its number. Answers may come in any order."""
+
+    number: int
+    team: str
+    cost: float
+    job: Any  # a `Run` is a plain tuple
     inputs: dict[str, Place]
     outputs: dict[str, Place]
-    stop_flag: tuple[int, int]  # the buffer and offset of a byte that is set if the caller gives up
     # Each (number, size), in the batches in which their descriptors come on a second socket.
     new_buffers: list[list[tuple[int, int]]]
 
-    @classmethod
-    def of(cls, job: Any, *rest: Any) -> "Order":
-        return cls._make((Run._make(job) if type(job) is tuple else job, *rest))
+
+class Stop(NamedTuple):
+    """The caller of this order has given up."""
+
+    number: int
 
 
 class Forget(NamedTuple):
@@ -46,3 +50,26 @@ class Failed(NamedTuple):
 def frame(message: object) -> bytes:
     pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(pickled)) + pickled
+
+
+class Unframer:
+    """Turns a stream of bytes back into messages."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+
+    def feed(self, data: bytes | bytearray) -> list[Any]:
+        if self._partial:
+            self._partial += data
+            data = self._partial
+        messages, at, size = [], 0, len(data)
+        while (start := at + LENGTH.size) <= size:
+            if (end := start + LENGTH.unpack_from(data, at)[0]) > size:
+                break
+            messages.append(pickle.loads(data[start:end]))
+            at = end
+        if data is self._partial:
+            del self._partial[:at]
+        elif at < size:
+            self._partial += data[at:]
+        return messages

@@ -2,12 +2,10 @@
 
 import mmap
 import os
-import pickle
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,39 +13,44 @@ import numpy as np
 from opserve.worker import link
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 
+_READ_BYTES = 1 << 16
+
 
 class Parent:
+    """The process exits as soon as it finds that the front end has gone."""
+
     def __init__(self) -> None:
         orders, descriptors = map(int, sys.argv[1:])
         self.buffers: dict[int, HostArray] = {}
-        self._orders = socket.socket(fileno=orders)
+        self.socket = socket.socket(fileno=orders)
         self._descriptors = socket.socket(fileno=descriptors)
         self._sending = threading.Lock()
-        self._messages = self._read_messages()
-        self.config: Any = next(self._messages, None) or os._exit(0)  # the front end is gone
+        self._unframer = link.Unframer()
+        # Nothing else is sent until the child has answered this first message.
+        while not (first := self.receive()):
+            pass
+        self.config: Any = first[0]
 
     def send(self, message: object) -> None:
         """From any thread."""
         with self._sending:
             try:
-                self._orders.sendall(link.frame(message))
-            except OSError:  # the front end is gone
+                self.socket.sendall(link.frame(message))
+            except OSError:
                 os._exit(0)
 
-    def messages(self) -> Iterator[object]:
-        """Until the front end is gone."""
-        return self._messages
+    def receive(self) -> list[Any]:
+        """Wait for some bytes, and return the messages that they complete."""
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except ConnectionError:
+            os._exit(0)
+        return self._unframer.feed(data or os._exit(0))
 
-    def _read_messages(self) -> Iterator[object]:
-        with open(self._orders.fileno(), "rb", closefd=False) as stream, suppress(ConnectionError):
-            while header := stream.read(link.LENGTH.size):
-                message = pickle.loads(stream.read(*link.LENGTH.unpack(header)))
-                yield link.Order.of(*message) if type(message) is tuple else message
-
-    def map_new_buffers(self, order: link.Order) -> list[HostArray]:
-        """Call it for every order, in turn."""
+    def map_new_buffers(self, batches: list[list[tuple[int, int]]]) -> list[HostArray]:
+        """Call it with every order's `new_buffers`, in turn."""
         mapped = []
-        for batch in order.new_buffers:
+        for batch in batches:
             _, descriptors, _, _ = socket.recv_fds(self._descriptors, 1, len(batch))
             for (number, size), descriptor in zip(batch, descriptors, strict=True):
                 self.buffers[number] = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)

@@ -45,7 +45,8 @@ class StoredOps:
         return uploaded[name]
 
     def find_removed(self) -> set[str]:
-        folders = {*self._mapped, *(str(version.folder) for version in self._versions.values())}
+        versions = list(self._versions.values())  # a copy, since compiling threads add to them
+        folders = {*self._mapped, *(str(version.folder) for version in versions)}
         return {folder for folder in folders if not os.path.exists(f"{folder}/{MANIFEST}")}
 
     def drop(self, folders: Iterable[str]) -> None:

@@ -1,34 +1,73 @@
 """The workspaces of one worker: their tensors, versions, expiry and shared quota."""
 
+import random
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from opserve.problems import ProblemError
-from opserve.worker.jobs import Access, WorkspaceState
+from opserve.worker.jobs import Access, Held, Identity, WorkspaceState
+from opserve.worker.tasks import Steps
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import Spec
 
 MAX_TENSORS = 16_384  # in one workspace; empty tensors would otherwise escape the quota
 
 
-@dataclass
+def _new_layout() -> int:
+    """A counter could come back to a number that a front end remembers, after a restore."""
+    return random.getrandbits(62)
+
+
+@dataclass(eq=False)
 class Workspace:
-    ttl: float
+    identity: Identity
     last_used: float = field(default_factory=time.monotonic)
     version: int = 0
-    layout: int = 0
+    layout: int = field(default_factory=_new_layout)
     last_request_id: str | None = None
+    checkpoint_version: int | None = None
     specs: dict[str, Spec] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
+    nbytes: int = 0
+    claimed: int = 0  # the bytes that it will have if the change in progress succeeds
+    reserved: int = 0  # the same, for a change that a front end is about to send
+    users: int = 0  # jobs that have entered it
+    change: Future[None] | None = None  # ends with the change in progress
+    is_loading: bool = False  # it is not here yet, and may never be
 
     @property
-    def has_expired(self) -> bool:
-        return time.monotonic() - self.last_used > self.ttl
+    def counted_bytes(self) -> int:
+        return max(self.nbytes, self.claimed)
 
     def state(self, known_layout: int | None = None) -> WorkspaceState:
         tensors = None if known_layout == self.layout else dict(self.specs)
-        return WorkspaceState(self.ttl, self.version, self.layout, tensors)
+        versions = self.version, self.layout
+        return WorkspaceState(self.identity.ttl, *versions, tensors, self.checkpoint_version)
+
+    def store(self, specs: Mapping[str, Spec], arrays: Mapping[str, Array], request: str) -> None:
+        if any(self.specs.get(name) != spec for name, spec in specs.items()):
+            self.nbytes += growth(self.specs, specs)
+            self.specs.update(specs)
+            self.layout = _new_layout()
+        self.arrays.update(arrays)
+        self.version, self.last_request_id = self.version + 1, request
+
+    def remove_tensor(self, name: str, request: str) -> None:
+        self.nbytes -= self.specs.pop(name).nbytes
+        del self.arrays[name]
+        self.layout, self.version, self.last_request_id = _new_layout(), self.version + 1, request
+
+    def replace_all(self, specs: dict[str, Spec], arrays: dict[str, Array]) -> None:
+        self.specs, self.arrays, self.layout = specs, arrays, _new_layout()
+        self.nbytes = sum(spec.nbytes for spec in specs.values())
+
+
+def growth(stored: Mapping[str, Spec], specs: Mapping[str, Spec]) -> int:
+    replaced = sum(stored[name].nbytes for name in specs if name in stored)
+    return sum(spec.nbytes for spec in specs.values()) - replaced
 
 
 def unknown_workspace() -> ProblemError:
@@ -39,72 +78,99 @@ def unknown_workspace() -> ProblemError:
     )
 
 
+def version_conflict(workspace: Workspace, detail: str) -> ProblemError:
+    members = {"version": workspace.version, "last_request_id": workspace.last_request_id}
+    return ProblemError("version_conflict", detail, members)
+
+
 class Workspaces:
     def __init__(self, quota: int) -> None:
         self.quota = quota
-        self.nbytes = 0
         self.by_id: dict[str, Workspace] = {}
 
-    def open(self, access: Access) -> Workspace:
-        workspace = self.by_id.get(access.workspace)
-        if workspace is None or workspace.has_expired:
+    def find(self, workspace_id: str) -> Workspace | None:
+        return self.by_id.get(workspace_id)
+
+    def touch(self, ids: Iterable[str]) -> None:
+        for workspace in filter(None, map(self.find, ids)):
+            workspace.last_used = time.monotonic()
+
+    def remove_expired(self) -> list[str]:
+        now = time.monotonic()
+        idle = (w for w in self.by_id.values() if not w.users)
+        expired = [w.identity.id for w in idle if now - w.last_used > w.identity.ttl]
+        for workspace_id in expired:
+            del self.by_id[workspace_id]
+        return expired
+
+    def living(self) -> list[Workspace]:
+        """From any thread."""
+        return [w for w in list(self.by_id.values()) if not w.is_loading]
+
+    def by_owner(self) -> dict[str, Held]:
+        held: dict[str, Held] = {}
+        for workspace in self.living():
+            count, nbytes = held.get(workspace.identity.owner, Held())
+            held[workspace.identity.owner] = Held(count + 1, nbytes + workspace.nbytes)
+        return held
+
+    def enter(self, access: Access, *, is_change: bool) -> Steps[Workspace]:
+        """Wait for any change in progress. `leave` must follow."""
+        while (workspace := self.find(access.workspace)) and workspace.change:
+            yield workspace.change
+        if workspace is None:
             raise unknown_workspace()
         workspace.last_used = time.monotonic()
         if access.if_version not in (None, workspace.version):
-            raise ProblemError(
-                "version_conflict",
+            raise version_conflict(
+                workspace,
                 f"if_version: the workspace is at version {workspace.version}, "
                 f"got {access.if_version}",
-                {"version": workspace.version, "last_request_id": workspace.last_request_id},
             )
+        self.hold(workspace, is_change=is_change)
         return workspace
 
-    def check_room(self, workspace: Workspace, specs: Mapping[str, Spec]) -> None:
-        if self.nbytes + _growth(workspace, specs) > self.quota:
-            self.expire(spare=workspace)
-        if (needed := self.nbytes + _growth(workspace, specs)) > self.quota:
+    def hold(self, workspace: Workspace, *, is_change: bool) -> None:
+        workspace.users += 1
+        if is_change:
+            workspace.change = Future()
+
+    def leave(self, workspace: Workspace, *, is_change: bool) -> None:
+        workspace.users -= 1
+        workspace.last_used = time.monotonic()
+        if is_change and (change := workspace.change):
+            workspace.change, workspace.claimed, workspace.reserved = None, 0, 0
+            change.set_result(None)
+
+    def claim_room(self, workspace: Workspace, specs: Mapping[str, Spec], teams: int) -> None:
+        """For a change that stores these tensors, until it leaves."""
+        if len(workspace.specs) + sum(name not in workspace.specs for name in specs) > MAX_TENSORS:
+            detail = f"workspace: expected at most {MAX_TENSORS} tensors, but it would hold more"
+            raise ProblemError("out_of_memory", detail)
+        self.claim_bytes(workspace, workspace.nbytes + growth(workspace.specs, specs), teams)
+
+    def claim_bytes(self, workspace: Workspace, nbytes: int, teams: int) -> None:
+        """Half of the quota is divided equally among the teams, and no team may take another's
+        part. The other half goes to whoever asks first."""
+        if nbytes <= workspace.nbytes:
+            return
+        held: Counter[str] = Counter()
+        for other in self.by_id.values():
+            held[other.identity.owner] += nbytes if other is workspace else other.counted_bytes
+        if (needed := held.total()) > self.quota:
             raise ProblemError(
                 "out_of_memory",
                 f"workspace: expected this worker's workspaces to hold at most {self.quota} bytes "
                 f"(--max-workspace-bytes), but they would hold {needed}",
             )
-        if len(workspace.specs) + sum(name not in workspace.specs for name in specs) > MAX_TENSORS:
-            detail = f"workspace: expected at most {MAX_TENSORS} tensors, but it would hold more"
-            raise ProblemError("out_of_memory", detail)
-
-    def store(
-        self,
-        workspace: Workspace,
-        specs: Mapping[str, Spec],
-        arrays: Mapping[str, Array],
-        access: Access,
-    ) -> None:
-        self.nbytes += _growth(workspace, specs)
-        workspace.layout += any(workspace.specs.get(name) != spec for name, spec in specs.items())
-        workspace.specs.update(specs)
-        workspace.arrays.update(arrays)
-        _record_change(workspace, access)
-
-    def remove_tensor(self, workspace: Workspace, name: str, access: Access) -> None:
-        self.nbytes -= workspace.specs.pop(name).nbytes
-        del workspace.arrays[name]
-        workspace.layout += 1
-        _record_change(workspace, access)
-
-    def remove(self, workspace_id: str) -> None:
-        self.nbytes -= sum(spec.nbytes for spec in self.by_id.pop(workspace_id).specs.values())
-
-    def expire(self, spare: Workspace | None = None) -> None:
-        for workspace_id, workspace in list(self.by_id.items()):
-            if workspace.has_expired and workspace is not spare:
-                self.remove(workspace_id)
-
-
-def _growth(workspace: Workspace, specs: Mapping[str, Spec]) -> int:
-    replaced = sum(workspace.specs[name].nbytes for name in specs if name in workspace.specs)
-    return sum(spec.nbytes for spec in specs.values()) - replaced
-
-
-def _record_change(workspace: Workspace, access: Access) -> None:
-    workspace.version += 1
-    workspace.last_request_id = access.request_id
+        own, part = held.pop(workspace.identity.owner), self.quota // 2 // teams
+        of_others = sorted(held.values(), reverse=True)[: teams - 1]
+        kept = part * (teams - 1) - sum(min(part, used) for used in of_others)
+        if own > part and needed + kept > self.quota:
+            raise ProblemError(
+                "out_of_memory",
+                f"workspace: expected this team's workspaces on this worker to hold at most "
+                f"{max(part, self.quota - kept - held.total())} bytes, but they would hold {own}; "
+                f"the rest of --max-workspace-bytes is in use, or kept for the other teams",
+            )
+        workspace.claimed = nbytes

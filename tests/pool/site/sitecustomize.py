@@ -19,30 +19,31 @@ def _wait_while_held(tag):
         time.sleep(0.005)
 
 
-def _with_faults(execute):
-    def execute_with_faults(executable, attrs, inputs, *more, **options):
+def _with_faults(compute):
+    def compute_with_faults(runner, task, compiled, inputs, *more):
         for name in inputs:
             if name.startswith("@"):
                 _note("started", name[1:])
                 if name == "@poison":
                     os._exit(9)
                 _wait_while_held(name[1:])
-        return execute(executable, attrs, inputs, *more, **options)
+        return compute(runner, task, compiled, inputs, *more)
 
-    return execute_with_faults
+    return compute_with_faults
 
 
-def _counted(function):
+def _counted(function, journal):
     def counted(*arguments):
-        _note(function.__name__, "called")
-        _wait_while_held(function.__name__)
+        _note(journal, "called")
+        _wait_while_held(journal)
         return function(*arguments)
 
     return counted
 
 
-def _count_calls(module, name):
-    setattr(sys.modules[module], name, _counted(getattr(sys.modules[module], name)))
+def _count_calls(module, name, journal=None):
+    function = getattr(sys.modules[module], name)
+    setattr(sys.modules[module], name, _counted(function, journal or name))
 
 
 def _simulated_gpu(index):
@@ -61,21 +62,19 @@ def _on_event(event, arguments):
             os._exit(9)
         _note("keys", os.environ.get("OPSERVE_API_KEYS") or "none")
         if runner := sys.modules.get("opserve.worker.runner"):
-            runner.execute = _with_faults(runner.execute)
+            runner.Runner.compute = _with_faults(runner.Runner.compute)
             _count_calls("opserve.worker.executables", "lower")
+            if seconds := os.environ.get("FAULTS_STUCK_SECONDS"):
+                sys.modules["opserve.worker.scheduler"].STUCK_SECONDS = float(seconds)
     elif arguments[0] == "opserve.http.server":  # a front end has loaded its endpoints by then
         _count_calls("opserve.calls.call", "parse_nodes")
-        _count_calls("opserve.calls.prepare", "lower")
+        _count_calls("opserve.calls.prepare", "GraphLowering", "lower")
     elif arguments[0] == "opserve_kernels.backends.cuda.backend":
         gpu = sys.modules["opserve_kernels.backends.cuda.gpu"] = types.ModuleType("gpu")
         gpu.Gpu = _simulated_gpu
 
 
 sys.addaudithook(_on_event)
-if seconds := os.environ.get("FAULTS_STUCK_SECONDS"):
-    import opserve.pool.health
-
-    opserve.pool.health.STUCK_SECONDS = float(seconds)
 if version := os.environ.get("FAULTS_VERSION"):
     import opserve.version
 

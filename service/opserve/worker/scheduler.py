@@ -1,0 +1,196 @@
+"""A worker's main loop. It gives each task a time slice in turn, all on one thread."""
+
+import sys
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future
+
+from opserve.problems import ProblemError
+from opserve.worker import jobs
+from opserve.worker.batches import Batcher
+from opserve.worker.fair_queue import FairQueue
+from opserve.worker.runner import Runner
+from opserve.worker.slices import SLICE_SECONDS, SliceTimer
+from opserve.worker.tasks import Task
+from opserve_kernels.errors import DeviceLostError, NotANumberError, OpError
+
+# A worker is stuck when its running job has not reached a pause for this long. No caller's timeout
+# plays a part, or a short one could kill a worker, and other callers' workspaces with it.
+STUCK_SECONDS = 30.0
+# Without tiles, one step may be most of a job. So this multiple of its estimate is allowed too.
+_UNTILED_FACTOR = 100
+_TIDY_SECONDS = 0.1
+# After each system call, this thread waits this long for a compiling thread to release the GIL.
+_SWITCH_SECONDS = 0.0005
+
+_STOPPED = jobs.Answer(("deadline_exceeded", "timeout: the call ran out of time", {}))
+_SHUTTING_DOWN = jobs.Answer(("unavailable", "the pool is shutting down", {}))
+
+
+class Mailbox(ABC):
+    """How orders reach a scheduler, and answers leave it."""
+
+    @abstractmethod
+    def deliver(self, scheduler: "Scheduler", seconds: float) -> None:
+        """Call its `add` and `stop` for what has come, waiting that long at most for something."""
+
+    @abstractmethod
+    def has_mail(self) -> bool:
+        """Whether `deliver` would return at once. Any thread may ask."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Make `deliver` return, from any thread."""
+
+    @abstractmethod
+    def answer(self, number: Hashable, answer: jobs.Answer) -> None: ...
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, mailbox: Mailbox) -> None:
+        self._runner = runner
+        self._mailbox = mailbox
+        self._queue = FairQueue()
+        self._unanswered: dict[Hashable, Task] = {}
+        self._woken: deque[Task] = deque()  # other threads add to it
+        self._timer = SliceTimer(lambda: bool(self._queue.teams) or mailbox.has_mail())
+        self._batcher = Batcher(runner)
+        self._is_shutting_down = False
+        self._last_worked = self._last_watched = time.monotonic()
+        self._stalled_seconds = self._running_cost = 0.0
+
+    def serve_forever(self) -> None:
+        """Raises DeviceLostError, after which the process must end."""
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        queue, woken, tidy_at = self._queue, self._woken, 0.0
+        while True:
+            self._mailbox.deliver(self, 0 if queue.teams else _TIDY_SECONDS)
+            while woken:
+                self._resume(woken.popleft())
+            self._stalled_seconds, now = 0, time.monotonic()
+            # Unread orders may be for a workspace that would seem idle.
+            if now > tidy_at and not self._mailbox.has_mail():
+                tidy_at = now + _TIDY_SECONDS
+                self._runner.expire_workspaces(self._unanswered.values())
+                self._runner.tidy(idle_seconds=0 if self._unanswered else now - self._last_worked)
+            if queue.teams:
+                self._last_worked = now
+                self._run_slice(queue.pop())
+
+    def usage(self) -> jobs.Usage:
+        """For heartbeats, from another thread. A gap between them is not held against a job, since
+        the whole process may have been suspended."""
+        now = time.monotonic()
+        self._stalled_seconds += min(now - self._last_watched, 2)
+        self._last_watched = now
+        runner = self._runner
+        allowance = 0 if runner.backend.runs_tiles else _UNTILED_FACTOR * self._running_cost
+        is_stuck = self._stalled_seconds > STUCK_SECONDS + allowance
+        return jobs.Usage(runner.backend.used_bytes(), runner.workspaces.by_owner(), is_stuck)
+
+    def add(self, task: Task) -> None:
+        if type(task.job) is jobs.Shutdown:
+            self._is_shutting_down = True
+            for number in list(self._unanswered):
+                self.stop(number, _SHUTTING_DOWN)
+        elif self._is_shutting_down:
+            self._mailbox.answer(task.number, _SHUTTING_DOWN)
+            return
+        elif type(task.job) is jobs.Run and task.job.rows:
+            self._batcher.add(task)
+        self._unanswered[task.number] = task
+        self._queue.push(task)
+
+    def stop(self, number: Hashable, answer: jobs.Answer = _STOPPED) -> None:
+        if (task := self._unanswered.get(number)) is None:
+            return
+        task.is_unwanted = True
+        if not task.can_stop:
+            return
+        if (batch := task.leader) and batch.members:
+            batch.members.remove(task)
+            if not batch.members:
+                self._drop(batch)
+        self._drop(task)
+        self._answer(task, answer)
+
+    def _drop(self, task: Task) -> None:
+        task.is_over = True
+        self._queue.discard(task)
+        self._batcher.discard(task)
+        if task.steps is not None:
+            task.steps.close()
+            task.steps = None
+
+    def _resume(self, task: Task) -> None:
+        if not task.is_over:
+            self._queue.push(task)
+
+    def _wake(self, task: Task) -> None:
+        self._woken.append(task)
+        self._mailbox.wake()
+
+    def _run_slice(self, task: Task) -> None:
+        if task.batch_key is not None and (batch := self._batcher.gather(task, self._timer.pause)):
+            for member in batch.members or ():
+                self._queue.discard(member)
+            task = batch
+        if task.steps is None:
+            task.steps = self._runner.begin(task, self._timer.pause)
+        self._running_cost = task.cost
+        self._timer.begin()
+        try:
+            outcome = next(task.steps)
+        except StopIteration as end:
+            outcome = end.value
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            outcome = jobs.Answer(self._problem(error))
+        self._charge(task, self._timer.end())
+        if type(outcome) is jobs.Answer:
+            self._finish(task, outcome)
+        elif isinstance(outcome, Future):
+            outcome.add_done_callback(lambda _: self._wake(task))
+        else:
+            self._queue.push(task, keeps_place=True)
+
+    def _charge(self, task: Task, seconds: float) -> None:
+        # Time that nobody else wanted puts a team no more than one slice behind.
+        contested = seconds if self._queue.teams else min(seconds, SLICE_SECONDS)
+        payers = task.members or (task,)
+        for payer in payers:
+            self._queue.charge(payer, contested / len(payers))
+            payer.seconds += seconds / len(payers)
+
+    def _finish(self, task: Task, answer: jobs.Answer) -> None:
+        task.is_over, task.steps = True, None
+        if task.members is None:
+            self._answer(task, answer)
+            return
+        for member in task.members:
+            member.leader = None
+            if answer.problem is None:
+                self._answer(member, answer)
+            else:  # each runs alone, so that only the one at fault fails
+                self._queue.push(member)
+
+    def _answer(self, task: Task, answer: jobs.Answer) -> None:
+        del self._unanswered[task.number]
+        seconds = task.seconds + task.other_seconds
+        self._mailbox.answer(task.number, jobs.Answer._make((*answer[:-1], seconds)))
+
+    def _problem(self, error: Exception) -> tuple[str, str, dict[str, object]]:
+        if isinstance(error, ProblemError):
+            return error.code, error.detail, error.members
+        if isinstance(error, NotANumberError):
+            return "not_a_number", str(error), {}
+        if isinstance(error, OpError):
+            return "invalid_request", str(error), {}
+        if isinstance(error, MemoryError):
+            device = self._runner.backend.device
+            return "out_of_memory", f"{device} has too little free memory for this call", {}
+        return "internal", traceback.format_exc(), {}

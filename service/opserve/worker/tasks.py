@@ -1,0 +1,65 @@
+"""A job inside a worker.
+
+Its work is a generator, and the scheduler runs one at a time. The generator yields a `Future` to
+wait for it, or anything else when it has paused to let others run. It returns the job's answer.
+Closing it stops the job.
+"""
+
+import threading
+from collections.abc import Callable, Generator, Hashable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from opserve.worker.jobs import Answer
+from opserve_kernels.dtypes import HostArray
+
+T = TypeVar("T")
+
+Steps = Generator[object, None, T]
+
+
+class Task:
+    steps: Steps[Answer] | None = None  # once it has begun
+    seconds = 0.0  # that it has run
+    other_seconds = 0.0  # that other threads have spent on it
+    flow: int | None = None  # its size class, while it is in the fair queue
+    is_over = False
+    is_unwanted = False  # its caller has given up
+    can_stop = True  # False while the state folder is being changed, which must be seen through
+    batch_key: Hashable = None  # while it may still join a batch
+    leader: "Task | None" = None  # the batch that it has joined
+    members: "list[Task] | None" = None  # if it is a batch
+
+    def __init__(
+        self,
+        number: Hashable,
+        team: str,
+        cost: float,
+        job: Any,
+        inputs: Mapping[str, HostArray],
+        outputs: Mapping[str, HostArray],
+    ) -> None:
+        self.number = number
+        self.team = team
+        self.cost = cost
+        self.job = job
+        self.inputs = inputs
+        self.outputs = outputs
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def wait_for(future: Future[T]) -> Steps[T]:
+    yield future
+    return future.result()

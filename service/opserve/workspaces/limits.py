@@ -1,0 +1,65 @@
+"""Each team's limits on workspaces, over all workers: how many, and how many bytes."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from opserve.calls.turns import Turns
+from opserve.pool.base import Pool
+from opserve.pool.ticket import Ticket
+from opserve.problems import ProblemError
+from opserve.teams import Team
+from opserve.worker import jobs
+from opserve.workspaces.ids import owner_tag
+from opserve.workspaces.opened import OpenWorkspace
+
+
+class Limits:
+    def __init__(self, pool: Pool, most_workspaces: int) -> None:
+        self._pool = pool
+        self._most_workspaces = most_workspaces
+        self._turns = Turns()
+
+    async def count(self, workspace_id: str, team: Team) -> None:
+        """Call it once the workspace is made, so that no search finds a counted one missing."""
+        pool, most = self._pool, self._most_workspaces
+        tag = owner_tag(team.owner, pool.secret)
+        while counted := await pool.claim_workspace(tag, workspace_id, most):
+            answers = await pool.ask_every_worker(jobs.Survey(tag), team.name)
+            living = {listed.identity.id for _, found in answers for listed in found}
+            if living.issuperset(counted):
+                raise ProblemError(
+                    "out_of_memory",
+                    f"workspaces: expected at most {most} for each API key "
+                    "(--max-workspaces), and this would be one more; delete one first",
+                )
+            await pool.release_workspaces(tag, list(set(counted) - living))
+
+    async def check_bytes(self, team: Team, more: int = 0) -> None:
+        if team.workspace_bytes is None:
+            return
+        tally = jobs.Tally(owner_tag(team.owner, self._pool.secret))
+        answers = await self._pool.ask_every_worker(tally, team.name)
+        if (total := more + sum(nbytes for _, nbytes in answers)) > team.workspace_bytes:
+            raise ProblemError(
+                "out_of_memory",
+                f"workspace: expected this team's workspaces to hold at most "
+                f"{team.workspace_bytes} bytes (its workspace_bytes in --keys-file), but they "
+                f"would hold {total}",
+            )
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, space: OpenWorkspace, growth: int) -> AsyncIterator[None]:
+        """Reserve first and then add up, so that two front ends cannot both take the last bytes."""
+        team = space.caller.team
+
+        def reserve(nbytes: int) -> Ticket:
+            return space.ticket(jobs.Reserve(space.id, nbytes))
+
+        try:
+            async with self._turns.alone(team.owner):
+                await self._pool.run(reserve(growth))
+                await self.check_bytes(team)
+            yield
+        except BaseException:
+            self._pool.post(reserve(0))
+            raise
