@@ -1,10 +1,14 @@
 """A run goes on to the same bits from its workspace or from a file."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from opserve_client import InvalidRequestError
+from opserve_client import Client, InvalidRequestError, VersionConflictError, WorkspaceGoneError
+from tests.support.server import wait_until
 from tests.training.support import (
     BATCHES,
     FIRST,
@@ -90,3 +94,22 @@ def test_a_damaged_file_changes_nothing(ops, space, tmp_path, change, mention):
     with pytest.raises(InvalidRequestError, match=mention):
         trainer.load(path)
     assert space.describe()["version"] == version
+
+
+def test_a_run_goes_on_from_a_checkpoint_after_its_worker_is_killed(start_server, tmp_path):
+    server = start_server("--state-dir", tmp_path, "--cpu-workers", 1)
+    with Client(server.url) as ops, ops.workspace() as space:
+        put_mlp(ops)
+        trainer = trainer_in(ops, space, loss_with_dropout)
+        losses(trainer, BATCHES[:2])
+        space.checkpoint()
+        expected, state = losses(trainer, BATCHES[2:5]), bits(space.fetch())
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        with pytest.raises(WorkspaceGoneError):
+            trainer.step(BATCHES[5])
+        wait_until(lambda: server.http.get("/readyz").is_success)
+        space.restore()
+        with pytest.raises(VersionConflictError, match="has had 2 steps"):
+            trainer.step(BATCHES[5])  # the run was rolled back, which must not pass unnoticed
+        assert losses(trainer, BATCHES[trainer.steps : 5]) == expected
+        assert bits(space.fetch()) == state
