@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.programs import require
+
 ROOT = Path(__file__).resolve().parents[2]
 OPSERVE = (sys.executable, "-m", "opserve")
 
@@ -33,6 +35,8 @@ class Server:
     """`flags` come after `--port 0 --device cpu`, and so may replace them."""
 
     def __init__(self, *flags, env=None, prefix=(), verify=True):
+        if prefix:
+            require(prefix[0])
         self._folder = tempfile.TemporaryDirectory(prefix="opserve-test-")
         self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
         command = [*prefix, *OPSERVE, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
