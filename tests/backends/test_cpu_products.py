@@ -76,10 +76,10 @@ def digest_of_results():
 
 ON_ANOTHER_CPU = """
 import sys
-from opserve_kernels.backends.llvm import jit, microkernel, product
+from opserve_kernels.backends.llvm import jit, microkernel, product_tiles
 jit.host_features()
 jit.host_features, jit.host_cpu = (lambda: "+avx2,+fma,+f16c"), (lambda: "haswell")
-product.host_registers = lambda: microkernel.Registers(*map(int, sys.argv[1:]))
+product_tiles.host_registers = lambda: microkernel.Registers(*map(int, sys.argv[1:]))
 from tests.backends.test_cpu_products import digest_of_results
 print(digest_of_results())
 """

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from typing import Any
 
+from opserve_kernels.backends.panels import Resident
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.ir.steps import Parameter
@@ -52,6 +53,10 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...
+
+    def compile_with_weights(self, program: Program, resident: Resident) -> Executable:
+        """For a program with inputs that are the same in every run. Runs are still given them."""
+        return self.compile(program)
 
     @abstractmethod
     def used_bytes(self) -> int:

@@ -61,7 +61,7 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def _overwritten(task: Task, dying: set[Storage]) -> dict[Storage, Storage]:
+def overwritten(task: Task, dying: set[Storage]) -> dict[Storage, Storage]:
     """The storages that the task is the last to read, and whose memory its results can take."""
     heirs: dict[Storage, Storage] = {}
     parts, kept = parts_of(task), set(writes_of(task))
@@ -96,7 +96,7 @@ def lay_out(
     dying = [{s for s in storages if last_use[s] == index} for index, storages in enumerate(reads)]
     homes: dict[Storage, Storage] = {}  # the last storage that lives in the same memory
     for task, done in zip(reversed(tasks), reversed(dying), strict=True):
-        for storage, heir in _overwritten(task, done).items() if done else ():
+        for storage, heir in overwritten(task, done).items() if done else ():
             homes[storage] = homes.get(heir, heir)
     arena = _Arena()
     for made, done in zip(writes, dying, strict=True):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve_kernels.compiler.program import Plan, Program
-from opserve_kernels.compiler.tasks import Pass, Task, parts_of, reads_of, writes_of
-from opserve_kernels.ir.steps import Check, Step, TopK
+from opserve_kernels.compiler.tasks import Blocked, Pass, Task, parts_of, reads_of, writes_of
+from opserve_kernels.ir.steps import Check, Product, Step, TopK
 from opserve_kernels.ir.tensor import Storage
 
 
@@ -15,7 +15,11 @@ class Kernel(NamedTuple):
 
 
 def _kind(task: Task) -> str:
+    if isinstance(task, Blocked):
+        return "attention"
     parts = parts_of(task)
+    if any(isinstance(part, Product) for part in parts):
+        return "product"
     if isinstance(parts[0], Pass):
         is_reduction = any(isinstance(part, Pass) and part.totals for part in parts)
         return "reduction" if is_reduction else "map"

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opserve_kernels.compiler.block import block
 from opserve_kernels.compiler.fuse import fuse
 from opserve_kernels.compiler.memory import Place, aligned, lay_out
 from opserve_kernels.compiler.tasks import Task
-from opserve_kernels.compiler.tile import tile
+from opserve_kernels.compiler.tile import count_uses, tile
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.steps import Alias, Check, Constant, Product, Reduce, Step
@@ -68,7 +69,9 @@ class Program:
         given = set(inputs)
         results = [storage for storage in wanted if storage not in given]
         tasks = fuse(self.steps, wanted)
-        tasks = tile(tasks, wanted) if tiled else tasks
+        if tiled:
+            uses = count_uses(tasks, wanted)
+            tasks = tile(block(tasks, uses), uses)
         return Plan(tasks, inputs, results, *lay_out(tasks, inputs, results))
 
     def bytes_past(self, limit: int, *, tiled: bool) -> int | None:

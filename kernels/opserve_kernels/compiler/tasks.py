@@ -67,26 +67,47 @@ class Tiled(NamedTuple):
     passes: tuple[Pass, ...]
     rows: int
     locals: frozenset[Storage]  # which no other task uses, so only a tile of each ever exists
+    # The copy that makes the product's right operand, such as a convolution's windows. It never
+    # runs: the product reads its source.
+    unfolding: Pass | None = None
 
 
-Task = Pass | Tiled | Product | Gather | Scatter | TopK | Check
+class Blocked(NamedTuple):
+    """Products and passes over the same rows of a batch of matrices, as in attention. They all run
+    on one block of rows, and then on the next. Only a back end that takes `Tiled` gets these."""
+
+    parts: tuple[Pass | Tiled | Product, ...]
+    matrices: int
+    rows: int  # in each matrix
+    locals: frozenset[Storage]  # which no other task uses, so only a block of each ever exists
+    summing: frozenset[Storage]  # the results of the products whose terms are the rows
+
+
+Task = Pass | Tiled | Blocked | Product | Gather | Scatter | TopK | Check
 
 
 def parts_of(task: Task) -> tuple[Task, ...]:
+    """The passes and plain steps in a task, in order."""
+    if isinstance(task, Blocked):
+        return tuple(inner for part in task.parts for inner in parts_of(part))
     if isinstance(task, Tiled):
-        return (task.product, *task.passes) if task.product else task.passes
+        return (*filter(None, (task.unfolding, task.product)), *task.passes)
     return (task,)
 
 
+def _children(task: Tiled | Blocked) -> tuple[Task, ...]:
+    return task.parts if isinstance(task, Blocked) else parts_of(task)
+
+
 def reads_of(task: Task) -> list[Storage]:
-    if isinstance(task, Tiled):
-        return [s for part in parts_of(task) for s in reads_of(part) if s not in task.locals]
+    if isinstance(task, Tiled | Blocked):
+        return [s for part in _children(task) for s in reads_of(part) if s not in task.locals]
     return [read.storage for read in (task.sources if isinstance(task, Pass) else task.reads)]
 
 
 def writes_of(task: Task) -> list[Storage]:
-    if isinstance(task, Tiled):
-        return [s for part in parts_of(task) for s in writes_of(part) if s not in task.locals]
+    if isinstance(task, Tiled | Blocked):
+        return [s for part in _children(task) for s in writes_of(part) if s not in task.locals]
     if isinstance(task, Pass):
         return [*(result.storage for result in task.results), *task.totals]
     return [] if isinstance(task, Check) else [task.out.storage]

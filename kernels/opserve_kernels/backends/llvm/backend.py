@@ -7,15 +7,18 @@ from collections.abc import Generator, Sequence
 from opserve_kernels.backends.base import Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend
 from opserve_kernels.backends.llvm import team
-from opserve_kernels.backends.llvm.indexing import indexing
+from opserve_kernels.backends.llvm.block_tiles import block_tiles
+from opserve_kernels.backends.llvm.indexing import indexing, indexing_work
 from opserve_kernels.backends.llvm.jit import host_cpu
 from opserve_kernels.backends.llvm.native import WORD, fields_of
-from opserve_kernels.backends.llvm.product import FLOPS_PER_NANOSECOND, product_tiles
+from opserve_kernels.backends.llvm.product_tiles import product_nanoseconds, product_tiles
 from opserve_kernels.backends.llvm.table import Table
-from opserve_kernels.backends.llvm.tiling import Packer, nanoseconds
+from opserve_kernels.backends.llvm.tiling import Packer
+from opserve_kernels.backends.panels import Resident, packed_operands
 from opserve_kernels.compiler.program import Program
-from opserve_kernels.compiler.tasks import Pass, Task, Tiled, parts_of, raise_if_failed
+from opserve_kernels.compiler.tasks import Blocked, Pass, Task, Tiled, parts_of, raise_if_failed
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, address_of
+from opserve_kernels.ir.formula.kernel import trace
 from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ops.attrs import Attrs
 
@@ -27,48 +30,59 @@ _DONE, _HAS_FAILED, _SHARES, _TICKETS, _SLOTS = map(
 )
 
 
-def _describe(packer: Packer, task: Task, threads: int) -> tuple[int, object, int, float]:
-    """A task's kind, its record, its number of tickets and its rough time."""
+def _entries(packer: Packer, task: Task, threads: int) -> Sequence[tuple[int, object, int]]:
+    """The kind, record and number of tickets of each entry that a task becomes."""
     packer.begin_task()
-    first, passes = parts_of(task)[0], [part for part in parts_of(task) if isinstance(part, Pass)]
-    time = sum(map(nanoseconds, passes))
-    if isinstance(first, Product):
-        product, tiles = product_tiles(packer, first, passes, threads)
-        flops = 2 * max(first.out.size * first.reads[0].shape[-1], 6 * first.reads[1].size)
-        return team.PRODUCT, product, tiles, time + flops / FLOPS_PER_NANOSECOND
+    if isinstance(task, Blocked):
+        return [(team.BLOCKS, *each) for each in block_tiles(packer, task, threads)]
+    if isinstance(task, Product):
+        task = Tiled(task, (), 0, frozenset())
+    if isinstance(task, Tiled) and task.product:
+        return [(team.PRODUCT, *product_tiles(packer, task, threads))]
     if isinstance(task, Tiled):
-        cut = packer.tiles(passes, task.rows, task.locals)
+        cut = packer.tiles(task.passes, task.rows, task.locals)
+    elif isinstance(task, Pass) and task.columns:
+        cut = packer.tiles([task], task.size // task.columns, ())
     elif isinstance(task, Pass):
-        cut = (
-            packer.tiles(passes, task.size // task.columns, ())
-            if task.columns
-            else packer.map(task)
-        )
+        cut = packer.map(task)
     else:
-        assert not isinstance(task, Product)
-        record, work = indexing(packer, task)
-        return _KINDS[type(task)], record, -(-record.units // record.units_per_ticket), work / 4
-    return team.TILES, cut, -(-cut.tiles // cut.tiles_per_ticket), time
+        record = indexing(packer, task)
+        return [(_KINDS[type(task)], record, -(-record.units // record.units_per_ticket))]
+    return [(team.TILES, cut, -(-cut.tiles // cut.tiles_per_ticket))]
+
+
+def _nanoseconds(part: Task) -> float:
+    """A rough time on one core, which decides only how many threads are woken."""
+    if isinstance(part, Pass):
+        arrays = len(part.sources) + len(part.results)
+        return part.size * (0.01 * len(trace(part.kernel).instructions) + 0.05 * arrays)
+    if isinstance(part, Product):
+        return product_nanoseconds(part)
+    assert not isinstance(part, Tiled | Blocked)
+    return indexing_work(part) / 4
 
 
 class LlvmExecutable(Executable):
     backend: "LlvmBackend"
 
-    def __init__(self, backend: "LlvmBackend", program: Program) -> None:
+    def __init__(self, backend: "LlvmBackend", program: Program, resident: Resident | None) -> None:
         super().__init__(backend, program)
-        packer, entries = Packer(self.plan.places), []
+        self._weights = packed_operands(program, self.plan, resident) if resident else {}
+        addresses = {tensor: address_of(weight) for tensor, weight in self._weights.items()}
+        packer, entries = Packer(self.plan.places, addresses), []
         self._tickets, self._checks, shared_time, widest = 0, {}, 0.0, 1
+        self._task_ends = array("q")
         for task in self.plan.tasks:
-            kind, record, tickets, time = _describe(packer, task, backend.threads)
-            entries.append(team.Entry(kind, self._tickets, self._tickets + tickets, record))
-            self._tickets += tickets
-            shared_time, widest = shared_time + time * (tickets > 1), max(widest, tickets)
+            for kind, record, tickets in _entries(packer, task, backend.threads):
+                entries.append(team.Entry(kind, self._tickets, self._tickets + tickets, record))
+                self._tickets, widest = self._tickets + tickets, max(widest, tickets)
+            self._task_ends.append(self._tickets)
+            shared_time += sum(map(_nanoseconds, parts_of(task))) if tickets > 1 else 0
             if isinstance(task, Check):
                 self._checks[self._tickets] = task
         self.threads = max(
             1, min(backend.threads, widest, int(shared_time / NANOSECONDS_PER_THREAD))
         )
-        self._task_ends = array("q", [entry.end_ticket for entry in entries])
         self._table, self._code = Table(entries), packer.code
         self._scratch_bytes = packer.scratch_bytes
         self._parameters, self._format = packer.parameters, struct.Struct(packer.scalar_format())
@@ -137,4 +151,7 @@ class LlvmBackend(CpuBackend):
         self.description = f"{host_cpu()} {self.description}"
 
     def compile(self, program: Program) -> Executable:
-        return LlvmExecutable(self, program)
+        return LlvmExecutable(self, program, None)
+
+    def compile_with_weights(self, program: Program, resident: Resident) -> Executable:
+        return LlvmExecutable(self, program, resident)

@@ -20,6 +20,7 @@ from opserve_kernels.backends.llvm.native import inlined, native
 from opserve_kernels.ir.tensor import Layout
 
 ENDLESS = 1 << 62
+SHORT_RUN = 512  # bytes. Up to this, a call to the C library costs more than the copy.
 
 
 @dataclass(slots=True)
@@ -95,6 +96,31 @@ def _copy_elements(
             _copy_run(to, target_step, start, source_step, columns, 1)
 
 
+@inlined
+def _copy_short_rows(
+    target: int, target_row: int, source: int, source_row: int, rows: int, width: int, piece: int
+) -> None:
+    """In pieces of a fixed size, each one instruction. The last may overlap the one before it."""
+    for row in range(rows):
+        to, start = target + row * target_row, source + row * source_row
+        for offset in range(0, width - piece, piece):
+            copy_bytes(to + offset, start + offset, piece)
+        copy_bytes(to + width - piece, start + width - piece, piece)
+
+
+@inlined
+def _copy_rows(
+    target: int, target_row: int, source: int, source_row: int, rows: int, width: int
+) -> None:
+    if width > SHORT_RUN:
+        for row in range(rows):
+            copy_bytes(target + row * target_row, source + row * source_row, width)
+    elif width >= 64:
+        _copy_short_rows(target, target_row, source, source_row, rows, width, 64)
+    else:
+        _copy_short_rows(target, target_row, source, source_row, rows, width, 16)
+
+
 @native
 def _transpose(
     target: int, target_row: int, source: int, source_step: int, rows: int, columns: int, item: int
@@ -124,9 +150,8 @@ def copy_block(
         target_row, target_step, rows, columns = target_step, target_row, columns, rows
         source_row, source_step = source_step, source_row
     done, width = 0, columns * item  # the columns that a quicker way has copied
-    if target_step == item and source_step == item and width >= SPAN:
-        for row in range(rows):
-            copy_bytes(target + row * target_row, source + row * source_row, width)
+    if target_step == item and source_step == item and width >= 16:
+        _copy_rows(target, target_row, source, source_row, rows, width)
         return
     if target_step == item and source_step == 0 and width >= SPAN:
         for row in range(rows):

@@ -167,19 +167,24 @@ def _strided(packer: Packer, tensor: Tensor) -> Strided:
     return Strided(slot, start + tensor.offset * item, item, outer, middle, inner)
 
 
-def indexing(packer: Packer, step: Gather | Scatter | TopK | Check) -> tuple[Indexing, int]:
-    """The record, and roughly how many elements the step handles."""
+def indexing_work(step: Gather | Scatter | TopK | Check) -> int:
+    """Roughly how many elements the step handles."""
+    if isinstance(step, Scatter):
+        return step.out.size + step.reads[0].size
+    return 8 * step.reads[0].size if isinstance(step, TopK) else step.out.size
+
+
+def indexing(packer: Packer, step: Gather | Scatter | TopK | Check) -> Indexing:
     match step:
         case Gather(picked, (table, index)):
-            units, work = picked.shape[0] * picked.shape[1], picked.size
+            units = picked.shape[0] * picked.shape[1]
         case Scatter(table, (picked, index)):
             units = table.shape[0] * -(-table.shape[2] // SCATTERED_COLUMNS)
-            work = table.size + picked.size
         case TopK(index, (table,)):
-            picked, units, work = index, table.shape[0], 8 * table.size
+            picked, units = index, table.shape[0]
         case Check(_, (index, picked), shape):
             place = _strided(packer, index)
-            return Indexing(place, place, place, math.prod(shape), 1, 1, 1, 1), 1
+            return Indexing(place, place, place, math.prod(shape), 1, 1, 1, 1)
     sizes = table.shape[1], index.shape[1], table.shape[-1]
     tensors = _strided(packer, table), _strided(packer, index), _strided(packer, picked)
-    return Indexing(*tensors, *sizes, units, max(1, TICKET * units // work)), work
+    return Indexing(*tensors, *sizes, units, max(1, TICKET * units // indexing_work(step)))

@@ -4,23 +4,38 @@ Each sum is one chain of fmas in order of k, so the vector width and the tile ch
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from opserve_kernels.backends.llvm import bfloat16
+from opserve_kernels.backends.llvm.native import fields_of
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE, TYPES, splat, transposed
 from opserve_kernels.dtypes import ITEM_BYTES, working_dtype
 
-HEIGHTS = (6, 2, 1)
+HEIGHTS = (6, 4, 2, 1)
+TALL = HEIGHTS[0]
+
+
+@dataclass(slots=True)
+class Sweep:
+    """Some terms of a panel of sums. Microkernels take it down the rows, a strip at a time."""
+
+    a: int  # the left operand, in the working type
+    a_row: int
+    a_step: int
+    b: int  # the right operand, as it is stored. Its rows are contiguous.
+    b_row: int
+    terms: int
+    start: int  # where the chains have got to, or 0 to begin them
+    sums: int
+    sums_row: int  # also the stride of `start`
+    adds: bool  # whether the chains are added to `sums`, or replace them
+
+
 PARAMETERS = (
-    "a",  # the left operand's rows are contiguous, and in the working type
-    "a_row",
-    "b",  # the right operand's too, but as it is stored
-    "b_row",
-    "terms",
-    "start",  # where the chains have got to, or 0 to begin them
-    "sums",
-    "sums_row",  # also the stride of `start`
-    "adds",  # whether the chains are added to `sums`, or replace them
+    "sweep",
+    "row",  # the strip's first
+    "across",  # the panel's offset in a row of sums
     "ahead",  # something to fetch into the cache meanwhile, a step further for each term
     "ahead_step",
 )
@@ -71,23 +86,58 @@ def _fma(name: str, dtype: str, lanes: int, *arguments: str) -> str:
     return f"{name} = call {vector} @llvm.fma.v{lanes}f{8 * ITEM_BYTES[dtype]}({typed})"
 
 
+def _prefetch(address: str) -> str:
+    return f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
+
+
+def _entry(height: int) -> list[str]:
+    """Reads the sweep, and finds the strip's part of each array."""
+    lines = ["%sweep.p = inttoptr i64 %sweep to ptr"]
+    for word, name in enumerate(fields_of(Sweep)):
+        lines += [
+            f"%{name}.field = getelementptr i64, ptr %sweep.p, i64 {word}",
+            f"%{name} = load i64, ptr %{name}.field",
+        ]
+    lines += [
+        "%a.skipped = mul i64 %row, %a_row",
+        "%sums.down = mul i64 %row, %sums_row",
+        "%sums.skipped = add i64 %sums.down, %across",
+        *(f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("b", "ahead")),
+    ]
+    for name, skipped in ("a", "a"), ("start", "sums"), ("sums", "sums"):
+        lines += [
+            f"%{name}.first = add i64 %{name}, %{skipped}.skipped",
+            f"%{name}.p = inttoptr i64 %{name}.first to ptr",
+        ]
+    return lines + [f"%a{row}.by = mul i64 %a_row, {row}" for row in range(height + 1)]
+
+
+def _prefetches(height: int, panel_bytes: int) -> list[str]:
+    """For one term. A low strip has loads to spare, and few turns in which to fetch a panel."""
+    lines = []
+    for line in range(0, min(panel_bytes, CACHE_LINE * (2 if height > 2 else 4)), CACHE_LINE):
+        lines += [f"%line{line} = getelementptr i8, ptr %line, i64 {line}"]
+        lines += [_prefetch(f"%line{line}")]
+    if height == TALL:  # the next strip's rows of the left operand, each in turn
+        lines += [
+            "%next.row = and i64 %k, 7",
+            "%next.down = mul i64 %next.row, %a_row",
+            f"%next.by = add i64 %next.down, %a{height}.by",
+            "%next = getelementptr i8, ptr %column, i64 %next.by",
+            _prefetch("%next"),
+        ]
+    return lines
+
+
 def _function(dtype: str, lanes: int, height: int, width: int) -> str:
     working = working_dtype(dtype)
     element, item = TYPES[working], ITEM_BYTES[working]
     vector, stored = f"<{lanes} x {element}>", f"<{lanes} x {TYPES[dtype]}>"
     cells = [(row, column, f"{row}.{column}") for row in range(height) for column in range(width)]
-    entry = [
-        f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("a", "b", "start", "sums", "ahead")
-    ]
     resume: list[str] = []
     add: list[str] = []
     store: list[str] = []
     loop = []
-    for row in range(height):
-        entry += [
-            f"%a{row}.by = mul i64 %a_row, {row}",
-            f"%a{row} = getelementptr i8, ptr %a.p, i64 %a{row}.by",
-        ]
     for row, column, cell in cells:
         for lines, name in ((resume, "start"), (add, "sums"), (store, "sums")):
             at = f"%{name}{cell}.{'to' if lines is store else 'at'}"
@@ -113,19 +163,15 @@ def _function(dtype: str, lanes: int, height: int, width: int) -> str:
         loop += _load_widened(name, dtype, lanes)
     for row, column, cell in cells:
         if column == 0:
-            loop += _load_spread(f"%x{row}", element, lanes, f"%a{row}", "%k")
+            loop.append(f"%a{row} = getelementptr i8, ptr %column, i64 %a{row}.by")
+            loop += _load_spread(f"%x{row}", element, lanes, f"%a{row}", "0")
         loop.append(_fma(f"%new{cell}", working, lanes, f"%x{row}", f"%b{column}", f"%old{cell}"))
-    # A low tile has loads to spare, and few turns in which to fetch the next panel.
-    for line in range(
-        0, width * lanes * ITEM_BYTES[dtype] if height < HEIGHTS[0] else 1, CACHE_LINE
-    ):
-        loop.append(f"%line{line} = getelementptr i8, ptr %line, i64 {line}")
-        loop.append(f"call void @llvm.prefetch.p0(ptr %line{line}, i32 0, i32 2, i32 1)")
+    loop += _prefetches(height, width * lanes * ITEM_BYTES[dtype])
     newline = "\n  "
     return f"""\
 define void @{name_of(height, width)}({_words(PARAMETERS)}) nounwind {{
 entry:
-  {newline.join(entry)}
+  {newline.join(_entry(height))}
   %is.new = icmp eq i64 %start, 0
   br i1 %is.new, label %loop, label %resume
 resume:
@@ -133,11 +179,13 @@ resume:
   br label %loop
 loop:
   %k = phi i64 [0, %entry], [0, %resume], [%k.next, %loop]
+  %column = phi ptr [%a.p, %entry], [%a.p, %resume], [%column.next, %loop]
   %panel = phi ptr [%b.p, %entry], [%b.p, %resume], [%panel.next, %loop]
   %line = phi ptr [%ahead.p, %entry], [%ahead.p, %resume], [%line.next, %loop]
   {newline.join(loop)}
-  %line.next = getelementptr i8, ptr %line, i64 %ahead_step
+  %column.next = getelementptr i8, ptr %column, i64 %a_step
   %panel.next = getelementptr i8, ptr %panel, i64 %b_row
+  %line.next = getelementptr i8, ptr %line, i64 %ahead_step
   %k.next = add nuw i64 %k, 1
   %more = icmp ne i64 %k.next, %terms
   br i1 %more, label %loop, label %finish
@@ -166,7 +214,7 @@ def _turning_function(dtype: str, lanes: int) -> str:
         loop += [
             f"{name}.at = getelementptr i8, ptr {previous}, i64 {'%b_step' if column else 0}",
             f"{name}.ahead = getelementptr i8, ptr {name}.at, i64 %ahead",
-            f"call void @llvm.prefetch.p0(ptr {name}.ahead, i32 0, i32 2, i32 1)",
+            _prefetch(f"{name}.ahead"),
             *_load_widened(name, dtype, lanes),
         ]
     loop += [

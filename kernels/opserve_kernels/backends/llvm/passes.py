@@ -14,7 +14,9 @@ from opserve_kernels.ir.formula.kernel import LANES
 # What a kernel does with an array. A per-row operand has one element for each row. A constant is an
 # ordinary operand that happens to be the same all along each row, so one vector stands for it.
 OPERAND, CONSTANT, PER_ROW, RESULT, COLUMN_TOTALS, ROW_TOTALS = range(6)
-LOCAL = -1  # in place of a slot: the array is in scratch memory, and holds only the present tile
+# In place of a slot. These arrays are in scratch memory, and hold only the present tile, or only the
+# present block of rows.
+LOCAL, IN_BLOCK = -1, -2
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Thread:
     columns: int
     row_block: int
     column_block: int
+    block_row: int  # the first row of the present block
+    packed_matrix: int  # 1 more than the matrix whose operands `blocks.py` has packed, or 0
 
 
 @dataclass(slots=True)
@@ -112,6 +116,8 @@ def _connect(thread: Thread, task: KernelCall, array: Array, stream: Stream, is_
     item, down, along = array.item, array.down.items[0].stride, array.along.items[0].stride
     if array.slot == LOCAL:
         origin, row, column = thread.address + array.offset, 0, 0
+    elif array.slot == IN_BLOCK:
+        origin, row = thread.address + array.offset, row - thread.block_row
     else:
         origin = thread.slots[array.slot] + array.offset
     if array.role == COLUMN_TOTALS:
@@ -171,18 +177,21 @@ def run_call(thread: Thread, task: KernelCall) -> None:
             _connect(thread, task, task.arrays[number], stream, True)
 
 
+@inlined
+def run_tile(thread: Thread, task: Tiles, first_row: int, rows: int, column_block: int) -> None:
+    thread.first_row, thread.rows, thread.column_block = first_row, rows, column_block
+    thread.first_column = column_block * task.tile_columns
+    for number in range(task.count):
+        thread.columns = min(task.tile_columns, task.calls[number].columns - thread.first_column)
+        run_call(thread, task.calls[number])
+
+
 @native
 def run_tiles(thread: Thread, task: Tiles, ticket: int) -> None:
     first = ticket * task.tiles_per_ticket
     for tile in range(first, min(first + task.tiles_per_ticket, task.tiles)):
-        block, thread.column_block = tile // task.column_blocks, tile % task.column_blocks
-        skipped = block % task.row_blocks * task.tile_rows
-        thread.row_block = block
-        thread.first_row = block // task.row_blocks * task.group_rows + skipped
-        thread.rows = min(task.tile_rows, task.group_rows - skipped)
-        thread.first_column = thread.column_block * task.tile_columns
-        for number in range(task.count):
-            thread.columns = min(
-                task.tile_columns, task.calls[number].columns - thread.first_column
-            )
-            run_call(thread, task.calls[number])
+        block = tile // task.column_blocks
+        skipped, thread.row_block = block % task.row_blocks * task.tile_rows, block
+        first_row = block // task.row_blocks * task.group_rows + skipped
+        rows = min(task.tile_rows, task.group_rows - skipped)
+        run_tile(thread, task, first_row, rows, tile % task.column_blocks)

@@ -14,6 +14,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from opserve_kernels.backends.llvm.blocks import Blocks, run_blocks
 from opserve_kernels.backends.llvm.indexing import (
     Indexing,
     has_failed,
@@ -41,7 +42,7 @@ from opserve_kernels.backends.llvm.native import (
 from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_tiles
 from opserve_kernels.backends.llvm.product import ProductTiles, run_product
 
-TILES, PRODUCT, GATHER, SCATTER, TOP_K, CHECK = range(6)
+TILES, PRODUCT, BLOCKS, GATHER, SCATTER, TOP_K, CHECK = range(7)
 MOST_HELPERS = 1023
 # A thread that waits looks this many times, and then lets others have its core between looks.
 EAGER_LOOKS = 2000
@@ -115,6 +116,8 @@ def _do(thread: Thread, run: Run, entry: Entry, ticket: int) -> None:
         run_tiles(thread, record_at(Tiles, entry.record), ticket)
     elif entry.kind == PRODUCT:
         run_product(thread, record_at(ProductTiles, entry.record), ticket)
+    elif entry.kind == BLOCKS:
+        run_blocks(thread, record_at(Blocks, entry.record), ticket)
     elif entry.kind == GATHER:
         run_gather(thread, record_at(Indexing, entry.record), ticket)
     elif entry.kind == SCATTER:
@@ -146,13 +149,13 @@ def _work(address: int, own_number: int) -> None:
     scratch = run.scratch + own_number * run.scratch_bytes
     thread = record_at(Thread, scratch)
     thread.address, thread.slots, thread.scalars = scratch, run.slots, run.scalars
-    number, empty_shares, looks = 0, 0, 0
+    number, empty_shares, looks, thread.packed_matrix = 0, 0, 0, 0
     while not (load_flag(run.pause) or atomic_load(run.has_failed)):
         done = atomic_load(run.done)
         if done >= run.tickets:
             return
         while done >= run.entries[number].end_ticket:
-            number, empty_shares = number + 1, 0
+            number, empty_shares, thread.packed_matrix = number + 1, 0, 0
         entry = run.entries[number]
         if empty_shares < run.threads:
             ticket = _claim(run, entry, (own_number + empty_shares) % run.threads)

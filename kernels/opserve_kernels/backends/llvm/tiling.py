@@ -1,8 +1,10 @@
 """Choose how passes are cut into tiles, and describe them as the records that `passes.py` runs."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from opserve_kernels.backends.base import CACHED_KERNELS
 from opserve_kernels.backends.llvm import passes as native
@@ -22,7 +24,7 @@ from opserve_kernels.ir.formula.kernel import (
     trace,
 )
 from opserve_kernels.ir.steps import Parameter
-from opserve_kernels.ir.tensor import Layout, Storage, split_layout
+from opserve_kernels.ir.tensor import Layout, Storage, Tensor, split_layout
 
 TILE = 2048  # elements; the arrays of a tile stay in the first-level cache
 TICKET = 8 * TILE  # what a thread claims at a time
@@ -54,27 +56,39 @@ def whole_vectors(count: int) -> int:
     return count + -count % LANES
 
 
-def nanoseconds(task: Pass) -> float:
-    """A rough time on one core, which decides only how many threads are woken."""
-    arrays = len(task.sources) + len(task.results)
-    return task.size * (0.01 * len(trace(task.kernel).instructions) + 0.05 * arrays)
+class Local(NamedTuple):
+    """Where the present tile or block of a storage lies in scratch memory."""
+
+    slot: int  # LOCAL or IN_BLOCK
+    offset: int
+    pitch: int  # the elements from row to row
 
 
 class Packer:
     """Gathers what the records of one executable share."""
 
-    def __init__(self, places: Mapping[Storage, Place]) -> None:
+    def __init__(
+        self, places: Mapping[Storage, Place], packed_weights: Mapping[Tensor, int]
+    ) -> None:
         self.places = places
+        self.packed_weights = packed_weights  # the address of each right operand that is one
         self.parameters: list[Parameter] = []
         self.code: list[Compiled] = []  # which must outlive the records
         self.scratch_bytes = _SCRATCH_START
         self._scalar_bytes = 0
         self._top = _SCRATCH_START
-        self._locals: dict[Storage, tuple[int, int]] = {}  # each one's offset, and its row's length
+        self.locals: dict[Storage, Local] = {}
         self.axes = functools.cache(Axes.of)
 
     def begin_task(self) -> None:
-        self._top, self._locals = _SCRATCH_START, {}
+        self._top, self.locals = _SCRATCH_START, {}
+
+    @contextlib.contextmanager
+    def part_of_task(self) -> Iterator[None]:
+        """What is reserved inside is free again for the next part."""
+        top, shared = self._top, dict(self.locals)
+        yield
+        self._top, self.locals = top, shared
 
     def reserve(self, nbytes: int) -> int:
         """Scratch memory for the rest of the task."""
@@ -84,7 +98,7 @@ class Packer:
 
     def add_local(self, storage: Storage, rows: int, pitch: int) -> int:
         offset = self.reserve(whole_vectors(rows * pitch) * ITEM_BYTES[storage.dtype])
-        self._locals[storage] = offset, pitch
+        self.locals[storage] = Local(native.LOCAL, offset, pitch)
         return offset
 
     def call(
@@ -132,7 +146,7 @@ class Packer:
         if not task.results or (result := task.results[0].storage).nbytes < UNCACHED_BYTES:
             return False
         read = [self.places.get(access.storage) for access in task.sources]
-        return is_light(body) and result not in self._locals and self.places[result] not in read
+        return is_light(body) and result not in self.locals and self.places[result] not in read
 
     def _array(
         self, role: int, access: Access, columns: int, tile: tuple[int, int], is_packed: bool
@@ -140,8 +154,8 @@ class Packer:
         item, halves = ITEM_BYTES[access.storage.dtype], split_layout(access.layout, columns)
         assert halves is not None
         along, down = halves
-        if local := self._locals.get(access.storage):
-            slot, start, down = native.LOCAL, local[0], ((1, local[1]),)
+        if local := self.locals.get(access.storage):
+            slot, start, down = local.slot, local.offset, ((1, local.pitch),)
         else:
             slot, start = self.places[access.storage]
         is_constant = not _moves(along) and not (is_packed and _moves(down))

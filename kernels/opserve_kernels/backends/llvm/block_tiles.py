@@ -1,0 +1,119 @@
+"""Lay out a thread's memory for attention, and describe it as the records that `blocks.py` runs."""
+
+from collections import defaultdict
+
+from opserve_kernels.backends.llvm import operands
+from opserve_kernels.backends.llvm.blocks import (
+    BY_ROWS,
+    PASSES,
+    SUMMING,
+    Blocks,
+    ByRows,
+    Part,
+    Summing,
+)
+from opserve_kernels.backends.llvm.microkernel import TALL
+from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL
+from opserve_kernels.backends.llvm.product import CHAIN
+from opserve_kernels.backends.llvm.product_tiles import TILE_COLUMNS, describe_product, even_parts
+from opserve_kernels.backends.llvm.tiling import Local, Packer
+from opserve_kernels.backends.panels import PANEL
+from opserve_kernels.compiler.memory import overwritten
+from opserve_kernels.compiler.tasks import Blocked, Pass, Tiled, reads_of, writes_of
+from opserve_kernels.dtypes import ITEM_BYTES
+from opserve_kernels.ir.formula.kernel import LANES
+from opserve_kernels.ir.steps import Product
+
+# A block's scores should stay in the second-level cache. But each block reads all the keys and
+# values, so it needs some rows however long they are.
+BLOCK_ELEMENTS, LEAST_ROWS, MOST_ROWS = 1 << 15, 24, 132
+
+
+def _whole_panels(columns: int) -> int:
+    return columns + -columns % PANEL
+
+
+def _block_rows(task: Blocked, span: int, threads: int) -> int:
+    keys = max(storage.size for storage in writes_of(task.parts[0])) // (task.matrices * task.rows)
+    most = min(MOST_ROWS, max(LEAST_ROWS, BLOCK_ELEMENTS // keys))
+    blocks = max(-(-span // most), 1 if task.summing else -(-threads // task.matrices))
+    return min(span, even_parts(span, blocks, TALL))
+
+
+def _place_locals(packer: Packer, task: Blocked, block_rows: int) -> None:
+    """Each takes the memory of one that is no longer needed, if there is one of its size."""
+    last_use = {s: number for number, part in enumerate(task.parts) for s in reads_of(part)}
+    rows, free = task.matrices * task.rows, defaultdict[tuple[str, int], list[Local]](list)
+    for number, part in enumerate(task.parts):
+        dying = {storage for storage in task.locals if last_use.get(storage) == number}
+        # A kernel writes whole vectors. With one element for each row, that reaches later rows.
+        heirs = overwritten(part, {storage for storage in dying if storage.size > rows})
+        for old, new in heirs.items():
+            if new in task.locals:
+                packer.locals[new] = packer.locals[old]
+                dying.remove(old)
+        for storage in writes_of(part):
+            if storage not in task.locals or storage in packer.locals:
+                continue
+            if spare := free[storage[1:]]:
+                packer.locals[storage] = spare.pop()
+                continue
+            pitch = storage.size // rows
+            if pitch > 1:  # the extra line puts long rows in different sets of the cache
+                pitch = _whole_panels(pitch) + LANES * (pitch >= 256)
+            nbytes = (block_rows * pitch + LANES) * ITEM_BYTES[storage.dtype]
+            packer.locals[storage] = Local(IN_BLOCK, packer.reserve(nbytes), pitch)
+        for storage in sorted(dying):
+            free[storage[1:]].append(packer.locals[storage])
+
+
+def _product_in(part: Pass | Tiled | Product) -> Product | None:
+    return part.product if isinstance(part, Tiled) else None if isinstance(part, Pass) else part
+
+
+def _kept_bytes(task: Blocked, product: Product) -> int:
+    """What a product keeps from block to block: its unfinished chains, or its right operand."""
+    *_, rows, columns = (
+        product.out if product.out.storage in task.summing else product.reads[1]
+    ).shape
+    return rows * _whole_panels(columns) * ITEM_BYTES[product.out.dtype]
+
+
+def _part(
+    packer: Packer, task: Blocked, part: Pass | Tiled | Product, kept: int, block_rows: int
+) -> Part:
+    passes = part.passes if isinstance(part, Tiled) else (part,) if isinstance(part, Pass) else ()
+    if not (product := _product_in(part)):
+        local = part.locals if isinstance(part, Tiled) else ()
+        return Part(PASSES, packer.tiles(passes, task.matrices * task.rows, local))
+    (rows, columns), right = product.out.shape[-2:], product.reads[1]
+    source, width = operands.strided(packer, right), _whole_panels(columns)
+    if product.out.storage in task.summing:
+        record = describe_product(packer, product, (), source, (rows, width))
+        record.chains, record.prefetching.strips = kept, 0
+        return Part(SUMMING, Summing(record, operands.strided(packer, product.out)))
+    if product.out.storage not in task.locals:
+        width = min(width, TILE_COLUMNS)
+    b = operands.packed(packer, LOCAL, kept, right)
+    record = describe_product(packer, product, passes, b, (block_rows, width))
+    return Part(BY_ROWS, ByRows(record, source))
+
+
+def block_tiles(packer: Packer, task: Blocked, threads: int) -> list[tuple[Blocks, int]]:
+    """Records that must run in order, each with its number of tickets."""
+    span = min(task.rows, CHAIN) if task.summing else task.rows
+    block_rows = _block_rows(task, span, threads)
+    _place_locals(packer, task, block_rows)
+    products = map(_product_in, task.parts)
+    kept = [packer.reserve(_kept_bytes(task, product)) if product else 0 for product in products]
+    parts = []
+    for part, place in zip(task.parts, kept, strict=True):
+        with packer.part_of_task():
+            parts.append(_part(packer, task, part, place, block_rows))
+    ticket_rows = span if task.summing else block_rows
+    tickets = -(-span // ticket_rows)
+    shape = (block_rows, ticket_rows, tickets, len(parts), parts)
+    return [
+        (Blocks(task.rows, first, min(first + span, task.rows), *shape), task.matrices * tickets)
+        for first in range(0, task.rows, span)
+    ]

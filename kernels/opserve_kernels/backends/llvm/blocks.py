@@ -1,0 +1,123 @@
+"""Run attention natively, a block of queries at a time. `compiler/block.py` says what a block is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from opserve_kernels.backends.llvm.copying import copy_block
+from opserve_kernels.backends.llvm.microkernel import Sweep
+from opserve_kernels.backends.llvm.native import inlined, native, record_at
+from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_call, run_tile
+from opserve_kernels.backends.llvm.product import (
+    CHAIN,
+    Matrices,
+    ProductTiles,
+    add_terms,
+    multiply_tile,
+    origin_of,
+    pack_panel,
+)
+from opserve_kernels.backends.panels import PANEL
+
+PASSES, BY_ROWS, SUMMING = range(3)
+
+
+@dataclass(slots=True)
+class Part:
+    kind: int
+    record: Any  # Tiles, ByRows or Summing
+
+
+@dataclass(slots=True)
+class ByRows:
+    """A product that makes a block's rows. Its right operand is packed once for each matrix."""
+
+    product: ProductTiles
+    source: Matrices
+
+
+@dataclass(slots=True)
+class Summing:
+    """A product whose terms are the rows, as in the gradient of the keys."""
+
+    product: ProductTiles
+    out: Matrices
+
+
+@dataclass(slots=True)
+class Blocks:
+    """Some rows of every matrix. If a part is `Summing`, they are one chain of its terms, and a
+    ticket is all of them. Otherwise a ticket is a block."""
+
+    matrix_rows: int
+    first_row: int
+    end_row: int
+    block_rows: int
+    ticket_rows: int
+    tickets_per_matrix: int
+    count: int
+    parts: list[Part]
+
+
+@inlined
+def _run_passes(thread: Thread, task: Tiles, rows: int) -> None:
+    for row in range(0, rows, task.tile_rows):
+        for across in range(task.column_blocks):
+            run_tile(thread, task, thread.block_row + row, min(task.tile_rows, rows - row), across)
+
+
+@inlined
+def _make_rows(thread: Thread, part: ByRows, matrix: int, first_row: int, rows: int) -> None:
+    task = part.product
+    if thread.packed_matrix != matrix + 1:
+        source = origin_of(thread, part.source, matrix)
+        for column in range(0, task.columns, PANEL):
+            target = origin_of(thread, task.b, 0) + column // PANEL * task.b.panel
+            columns = min(PANEL, task.columns - column)
+            pack_panel(target, part.source, source, 0, task.terms, column, columns, task.item)
+    for column in range(0, task.columns, task.tile_columns):
+        multiply_tile(thread, task, matrix, first_row, rows, column)
+
+
+@inlined
+def _add_rows(thread: Thread, part: Summing, matrix: int, first: int, count: int) -> None:
+    """The chain goes on from block to block. At its end it is added to the earlier chains' sum,
+    which waits in the output, since another thread may have made it."""
+    task, out, end = part.product, part.out, first + count
+    sums, chains = thread.address + task.sums, thread.address + task.chains
+    ends_chain = end % CHAIN == 0 or end == task.terms
+    sweep = record_at(Sweep, thread.address + task.sweep)
+    sweep.a = origin_of(thread, task.a, matrix) + first * task.a.step
+    sweep.a_row, sweep.a_step, sweep.terms = task.a.row, task.a.step, count
+    sweep.start, sweep.sums = chains if first % CHAIN else 0, sums if ends_chain else chains
+    sweep.sums_row, sweep.adds = task.sums_row, ends_chain and first >= CHAIN
+    thread.first_row, thread.rows = matrix * task.rows, task.rows
+    thread.first_column, thread.columns = 0, task.columns
+    if sweep.adds:
+        item, earlier = task.item, origin_of(thread, out, matrix)
+        copy_block(
+            sums, task.sums_row, item, earlier, out.row, out.step, task.rows, task.columns, item
+        )
+    add_terms(thread, task, origin_of(thread, task.b, matrix), first)
+    if ends_chain:
+        run_call(thread, task.calls[0])
+
+
+@native
+def run_blocks(thread: Thread, task: Blocks, ticket: int) -> None:
+    matrix = ticket // task.tickets_per_matrix
+    start = task.first_row + ticket % task.tickets_per_matrix * task.ticket_rows
+    end = min(start + task.ticket_rows, task.end_row)
+    for first in range(start, end, task.block_rows):
+        rows, thread.block_row = (
+            min(task.block_rows, end - first),
+            matrix * task.matrix_rows + first,
+        )
+        for number in range(task.count):
+            part = task.parts[number]
+            if part.kind == PASSES:
+                _run_passes(thread, record_at(Tiles, part.record), rows)
+            elif part.kind == BY_ROWS:
+                _make_rows(thread, record_at(ByRows, part.record), matrix, first, rows)
+            else:
+                _add_rows(thread, record_at(Summing, part.record), matrix, first, rows)
+        thread.packed_matrix = matrix + 1

@@ -1,0 +1,65 @@
+"""Stored weights, packed once into the order in which a CPU's products read them.
+
+A packed matrix is [panels, terms, PANEL]: each panel is some columns of every row, and the last is
+filled up with zeros. The layout is the same for every CPU, so all workers can share one copy.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_kernels.compiler.program import Plan, Program
+from opserve_kernels.compiler.tasks import Tiled
+from opserve_kernels.dtypes import HostArray
+from opserve_kernels.ir.steps import Product
+from opserve_kernels.ir.tensor import Tensor
+
+PANEL = 64
+
+
+class Packing(NamedTuple):
+    """A weight that is the right operand of a product."""
+
+    name: str  # as an input of the program
+    terms: int
+    columns: int
+    is_transposed: bool  # it is stored as [columns, terms]
+
+
+class Resident(NamedTuple):
+    """The inputs of a program that are the same in every run."""
+
+    names: Collection[str]
+    packed: Callable[[Sequence[Packing]], Sequence[HostArray]]  # gives what `pack` would
+
+
+def pack(weight: HostArray, packing: Packing) -> HostArray:
+    _, terms, columns, is_transposed = packing
+    matrix = weight.reshape(columns, terms).T if is_transposed else weight.reshape(terms, columns)
+    panels = np.zeros((-(-columns // PANEL), terms, PANEL), weight.dtype)
+    for panel, first in zip(panels, range(0, columns, PANEL), strict=True):
+        panel[:, : columns - first] = matrix[:, first : first + PANEL]
+    return panels.ravel()
+
+
+def _packing(name: str, right: Tensor) -> Packing | None:
+    """Only a whole matrix is packed, so a weight has few packings, whatever callers do with it."""
+    (terms, columns), (*batch, down, along) = right.shape[-2:], right.strides
+    is_shared = all(size == 1 or not step for size, step in zip(right.shape, batch, strict=False))
+    if not is_shared or terms * columns != right.storage.size or min(terms, columns) < PANEL:
+        return None
+    if (down, along) in ((columns, 1), (1, terms)):
+        return Packing(name, terms, columns, is_transposed=down == 1)
+    return None
+
+
+def packed_operands(program: Program, plan: Plan, resident: Resident) -> dict[Tensor, HostArray]:
+    """The packed form of each right operand that is a resident weight."""
+    names = {x.storage: name for name, x in program.inputs.items() if name in resident.names}
+    products = (task.product if isinstance(task, Tiled) else task for task in plan.tasks)
+    rights = (product.reads[1] for product in products if isinstance(product, Product))
+    packings = {x: p for x in rights if x.storage in names and (p := _packing(names[x.storage], x))}
+    distinct = list(dict.fromkeys(packings.values()))
+    arrays = dict(zip(distinct, resident.packed(distinct), strict=True))
+    return {right: arrays[packing] for right, packing in packings.items()}
