@@ -1,6 +1,6 @@
 """Run benchmarks, print their tables, and put them in docs/performance.md.
 
-make bench                  # kernels, wire, graphs, transformer, stored, training and startup
+make bench                  # the sections that measure speed
 make bench ARGS="kills soak limits abuse"
 """
 
@@ -15,6 +15,7 @@ from bench import (
     graphs,
     kernels,
     limits,
+    serving,
     startup,
     stored,
     training,
@@ -26,6 +27,7 @@ from bench.processes import ROOT
 SECTIONS = {
     "wire": wire.measure,
     "kernels": kernels.measure,
+    "serving": serving.measure,
     "graphs": graphs.measure,
     "transformer": transformer.measure,
     "stored": stored.measure,
@@ -44,7 +46,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:7]
+        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:8]
     )
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():

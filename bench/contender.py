@@ -10,6 +10,8 @@ import statistics
 import sys
 import time
 
+import numpy as np
+
 from bench.cases import Case, Run, check, inputs_of
 
 MODULES = {
@@ -20,6 +22,7 @@ MODULES = {
     "ONNX Runtime": "bench.peers.onnx_kernels",
     "Paddle": "bench.peers.paddle_kernels",
 }
+_MODEL_RUNNERS = {"OpenVINO": "bench.peers.openvino_models"}
 TURN_SECONDS = 0.03
 
 
@@ -36,7 +39,7 @@ def median_seconds(run: Run, seconds: float = TURN_SECONDS) -> float:
 def main(name: str, threads: int) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print
-    library = importlib.import_module(MODULES[name])
+    library = importlib.import_module((MODULES | _MODEL_RUNNERS)[name])
     run = None
     for line in sys.stdin:
         command, *arguments = json.loads(line)
@@ -50,9 +53,10 @@ def main(name: str, threads: int) -> None:
         elif command == "prepare_graph":
             run = library.prepare_graph(arguments[0], threads)
             reply = float(run().double().mean())
-        elif command == "prepare_encoder":
-            run, embeddings = library.prepare_encoder(*arguments, threads)
-            reply = embeddings.tolist()
+        elif command == "prepare_model":
+            model, inputs, answer = arguments
+            run = library.prepare_model(model, dict(np.load(inputs)), threads)
+            np.save(answer, run())
         elif command == "time" and run:
             reply = median_seconds(run, *arguments)
         print(json.dumps(reply), file=replies)

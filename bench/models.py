@@ -35,3 +35,8 @@ MINILM_ONNX = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 def tokens(batch: int, length: int) -> Array:
     """Whole words of MiniLM's vocabulary, with no padding."""
     return np.random.default_rng(0).integers(2000, 29000, (batch, length))
+
+
+def sentences(batch: int, length: int) -> dict[str, Array]:
+    words = tokens(batch, length)
+    return {"input_ids": words, "attention_mask": np.ones_like(words), "token_type_ids": 0 * words}

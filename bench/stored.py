@@ -9,12 +9,10 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 from huggingface_hub import hf_hub_download
 
 from bench import models
-from bench.cases import Array
 from bench.graphs import MIB, worker_pids
 from bench.processes import Served, opserve
 from bench.report import Report, Target, at_most
@@ -23,11 +21,6 @@ from opserve_client import Client, Graph
 SHAPES, WARMING_SHAPES = 2000, 400
 NEW_LENGTHS = range(17, 129, 2)
 WORD_TABLE = "embeddings.word_embeddings.weight"
-
-
-def _sentences(batch: int, length: int) -> dict[str, Array]:
-    words = models.tokens(batch, length)
-    return {"input_ids": words, "attention_mask": np.ones_like(words), "token_type_ids": 0 * words}
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -44,10 +37,10 @@ def _times(file: str) -> list[Target]:
         Client(served.url) as ops,
     ):
         storing = _seconds(lambda: ops.put("minilm", file))
-        first = _seconds(lambda: ops.call("minilm", _sentences(1, 16)))
+        first = _seconds(lambda: ops.call("minilm", models.sentences(1, 16)))
         added = []
         for length in NEW_LENGTHS:
-            call = functools.partial(ops.call, "minilm", _sentences(1, length))
+            call = functools.partial(ops.call, "minilm", models.sentences(1, length))
             added.append(1000 * (_seconds(call) - _seconds(call)))
     spread = f"(the median of {len(added)}; at worst {max(added):.0f})"
     return [
@@ -66,7 +59,7 @@ def _mebibytes(served: Served) -> float:
 def _reading_every_weight(ops: Client, name: str) -> Graph:
     """A sentence alone would read few rows of the table of words."""
     g = Graph()
-    states = g.call(name, _sentences(1, 16))["last_hidden_state"]
+    states = g.call(name, models.sentences(1, 16))["last_hidden_state"]
     g.output(states=states, total=g.sum(ops.ref(name, WORD_TABLE)))
     return g
 
@@ -88,7 +81,7 @@ def _second_worker(served: Served, ops: Client, file: str) -> Target:
 def _many_shapes(served: Served, ops: Client) -> Target:
     def run(shapes: Iterable[tuple[int, ...]]) -> float:
         with ThreadPoolExecutor(4) as threads:
-            for _ in threads.map(lambda shape: ops.call("minilm", _sentences(*shape)), shapes):
+            for _ in threads.map(lambda s: ops.call("minilm", models.sentences(*s)), shapes):
                 pass
         return _mebibytes(served)
 

@@ -1,30 +1,25 @@
-"""What a transformer needs: row kernels beside PyTorch, the cost of a tiny kernel, and MiniLM."""
+"""What a transformer needs: row kernels and attention beside PyTorch, and cheap tiny kernels."""
 
 import functools
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
-from bench import models
-from bench.cases import ROW_OPS, Case
+from bench.cases import ATTENTIONS, ROW_OPS, Case
 from bench.contender import median_seconds
 from bench.graphs import MIB, memory_of, worker_pids
 from bench.kernels import THREADS, measure_cases
-from bench.processes import contender, opserve
+from bench.processes import opserve
 from bench.report import (
     Ratio,
     Report,
     Target,
     at_least,
     at_most,
-    interleave,
     milliseconds,
     table,
 )
-from examples import minilm
 from opserve_client import Client
 from opserve_kernels.backends import open_backend
 from opserve_kernels.dtypes import Spec
@@ -35,8 +30,8 @@ from opserve_kernels.ops.registry import builtin_ops
 
 ROW_SHAPES = ((4096, 384), (1536, 128))
 TINY_KERNELS = 300
-TOKENS = ((32, 128), (1, 16), (1, 128), (8, 64), (1, 512))
-ROUNDS, TURN_SECONDS = 7, 0.3
+ATTENTION_SHAPE = (1, 4096, 12, 64)
+ROUNDS = 7
 
 
 def _row_kernels() -> tuple[list[Target], str]:
@@ -80,47 +75,37 @@ def _tiny_kernels() -> Target:
     return at_most(f"µs for each of a chain of {kernels} tiny kernels", 1, 1e6 * seconds / kernels)
 
 
-def _minilm() -> tuple[list[Target], str]:
-    onnx_file, graph, rows = hf_hub_download(*models.MINILM_ONNX), minilm.encoder(), []
-    with (
-        opserve("--cpu-workers", 1) as served,
-        Client(served.url) as ops,
-        ops.workspace() as space,
-        contender("ONNX Runtime", THREADS[-1]) as peer,
-    ):
-        space.load(hf_hub_download(minilm.MODEL, "model.safetensors"))
-        (pid,) = worker_pids(served)
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # so that the peak is counted from here
-        before, growth, errors = memory_of(pid), [], []
-        for batch, length in TOKENS:
-            words = models.tokens(batch, length)
-            inputs = {"word": words, "token_type": 0 * words, "mask": words > 0}
-            run = functools.partial(space.run, graph, {**inputs, "position": np.arange(length)})
-            got = run().outputs["embeddings"]
-            growth.append((memory_of(pid, "VmHWM") - before) / MIB)
-            errors.append(np.abs(got - peer.ask("prepare_encoder", onnx_file, batch, length)).max())
-            turns: dict[str, Callable[[], float]] = {
-                "ours": functools.partial(median_seconds, run, TURN_SECONDS),
-                "peer": functools.partial(peer.ask, "time", TURN_SECONDS),
-            }
-            times = interleave(turns, ROUNDS)
-            lead = Ratio.of(times["peer"], times["ours"])
-            rows.append([f"{batch}×{length}", *map(milliseconds, times.values()), lead])
-    targets = [
-        at_most("MiniLM on 32×128 tokens: MiB beyond its weights", 150, growth[0]),
-        at_most(
-            "its largest difference from ONNX Runtime, in millionths", 10, 1e6 * float(max(errors))
-        ),
+def _attention_memory() -> Target:
+    """A new worker for each length, since one keeps the memory of its last run."""
+    peaks = []
+    for length in (ATTENTION_SHAPE[1], 4 * ATTENTION_SHAPE[1]):
+        x = np.zeros((1, length, 2, 64), np.float32)
+        with opserve("--cpu-workers", 1) as served, Client(served.url) as ops:
+            (pid,) = worker_pids(served)
+            ops.attention_grad(*[x[:, :600]] * 3, out_grad=x[:, :600])  # compiles its kernels
+            before = memory_of(pid)
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # so that the peak counts from here
+            ops.attention_grad(x, x, x, out_grad=x)
+            peaks.append((memory_of(pid, "VmHWM") - before) / MIB)
+    note = f"({peaks[0]:.0f} MiB, then {peaks[1]:.0f})"
+    return at_most("attention_grad's memory at 4 times that length", 4.4, peaks[1] / peaks[0], note)
+
+
+def _attention() -> list[Target]:
+    cases = [Case(op, "float32", ATTENTION_SHAPE) for op in ATTENTIONS]
+    results = measure_cases(cases, ("opserve", "PyTorch"))
+    return [
+        at_least(
+            f"{case.op.replace('_', ' ')} on {case.sizes[1]:,} tokens: speed over PyTorch",
+            1,
+            Ratio.of(times["PyTorch"], times["opserve"]),
+            f"{milliseconds(times['opserve'])} ms",
+        )
+        for case in cases
+        if (times := results[case, THREADS[-1]])
     ]
-    headings = (
-        "MiniLM, tokens",
-        "opserve through HTTP, ms",
-        "ONNX Runtime in process, ms",
-        "speed over it",
-    )
-    return targets, table(headings, rows)
 
 
 def measure() -> Report:
-    (row_targets, row_table), (model_targets, model_table) = _row_kernels(), _minilm()
-    return Report([*row_targets, _tiny_kernels(), *model_targets], [row_table, model_table])
+    row_targets, row_table = _row_kernels()
+    return Report([*row_targets, *_attention(), _attention_memory(), _tiny_kernels()], [row_table])

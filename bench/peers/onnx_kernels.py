@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from bench import models
 from bench.cases import CLASSES, EPSILON, Array, Case, P, Run
 
 
@@ -75,11 +74,8 @@ def as_arrays(outputs: list[Array]) -> list[Array]:
     return outputs
 
 
-def prepare_encoder(path: str, batch: int, length: int, threads: int) -> tuple[Run, Array]:
-    """The published model stops at each token's state. Pooling those is not timed."""
+def prepare_model(file: str, inputs: dict[str, Array], threads: int) -> Run:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session, words = onnxruntime.InferenceSession(path, options), models.tokens(batch, length)
-    inputs = {"input_ids": words, "token_type_ids": 0 * words, "attention_mask": 0 * words + 1}
-    totals = session.run(None, inputs)[0].sum(1, np.float64)
-    return lambda: session.run(None, inputs), totals / np.linalg.norm(totals, axis=1, keepdims=True)
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(file, options)
+    return lambda: session.run(None, inputs)[0]

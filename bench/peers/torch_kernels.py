@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from bench import models
 from bench.cases import CLASSES, EPSILON, LOWER, NORM_EPSILON, ROW_OPS, UPPER, Array, Case, P, Run
+from bench.peers.torch_training import states
 
 
 def _tensor(array: Array) -> Any:
@@ -32,6 +34,12 @@ def _of_rows(op: str, tensors: dict[str, Any]) -> Run:
     return runs[op]
 
 
+def _attention(op: str, tensors: dict[str, Any]) -> Run:
+    heads = [tensor.transpose(1, 2) for tensor in tensors.values()]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return lambda: [attend(*heads, is_causal="causal" in op).transpose(1, 2)]
+
+
 def prepare(case: Case, inputs: dict[str, Array], threads: int) -> Run | None:
     torch.set_num_threads(threads)
     if "mul" in case.op and "16" in case.dtype and min(case.sizes) > 1:
@@ -39,6 +47,8 @@ def prepare(case: Case, inputs: dict[str, Array], threads: int) -> Run | None:
     aten, tensors = torch.ops.aten, {name: _tensor(array) for name, array in inputs.items()}
     if case.op in ROW_OPS:
         return _of_rows(case.op, tensors)
+    if "attention" in case.op:
+        return _attention(case.op, tensors)
     last = list(tensors.values())[-1]
     x, g, y, noise = (tensors.get(name, last) for name in ("x", "out_grad", "y", "noise"))
     mask = tensors.get("mask", last).bool()
@@ -72,6 +82,14 @@ def prepare(case: Case, inputs: dict[str, Array], threads: int) -> Run | None:
 
 def as_arrays(outputs: Any) -> list[Array]:
     return [tensor.double().numpy() for tensor in outputs]
+
+
+def prepare_model(file: str, inputs: dict[str, Array], threads: int) -> Run:
+    """MiniLM, from its safetensors file."""
+    torch.set_num_threads(threads)
+    weights, batch = load_file(file), {name: _tensor(array) for name, array in inputs.items()}
+    run: Run = torch.inference_mode()(lambda: states(weights, batch, 0).numpy())
+    return run
 
 
 def prepare_graph(name: str, threads: int) -> Run:

@@ -16,10 +16,8 @@ from torch.nn import functional
 LAYERS, HEADS = 6, 12
 
 
-def _loss(
-    w: dict[str, Any], batch: dict[str, Any], inner: float, last: float, smooth: float
-) -> Any:
-    """BERT as transformers runs it. `inner` is its own dropout, and `last` that of the head."""
+def states(w: dict[str, Any], batch: dict[str, Any], inner: float) -> Any:
+    """BERT as transformers runs it. `inner` is its dropout."""
 
     def linear(x: Any, name: str) -> Any:
         return functional.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
@@ -46,6 +44,14 @@ def _loss(
         hidden = functional.gelu(linear(x, f"{layer}.intermediate.dense"))
         hidden = functional.dropout(linear(hidden, f"{layer}.output.dense"), inner)
         x = norm(hidden + x, f"{layer}.output")
+    return x
+
+
+def _loss(
+    w: dict[str, Any], batch: dict[str, Any], inner: float, last: float, smooth: float
+) -> Any:
+    """`last` is the head's dropout."""
+    x, mask = states(w, batch, inner), batch["attention_mask"]
     pooled = (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
     logits = functional.dropout(pooled, last) @ w["head"]
     return functional.cross_entropy(logits, batch["labels"], label_smoothing=smooth)

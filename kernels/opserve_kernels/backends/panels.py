@@ -26,6 +26,10 @@ class Packing(NamedTuple):
     columns: int
     is_transposed: bool  # it is stored as [columns, terms]
 
+    @property
+    def size(self) -> int:
+        return self.terms * (self.columns + -self.columns % PANEL)
+
 
 class Resident(NamedTuple):
     """The inputs of a program that are the same in every run."""
@@ -37,19 +41,20 @@ class Resident(NamedTuple):
 def pack(weight: HostArray, packing: Packing) -> HostArray:
     _, terms, columns, is_transposed = packing
     matrix = weight.reshape(columns, terms).T if is_transposed else weight.reshape(terms, columns)
-    panels = np.zeros((-(-columns // PANEL), terms, PANEL), weight.dtype)
+    panels = np.zeros(packing.size, weight.dtype).reshape(-1, terms, PANEL)
     for panel, first in zip(panels, range(0, columns, PANEL), strict=True):
         panel[:, : columns - first] = matrix[:, first : first + PANEL]
     return panels.ravel()
 
 
-def _packing(name: str, right: Tensor) -> Packing | None:
-    """Only a whole matrix is packed, so a weight has few packings, whatever callers do with it."""
+def _packing(name: str, weight: Tensor, right: Tensor) -> Packing | None:
+    """Only a matrix and its transpose are packed, so no caller can have many copies made."""
     (terms, columns), (*batch, down, along) = right.shape[-2:], right.strides
     is_shared = all(size == 1 or not step for size, step in zip(right.shape, batch, strict=False))
-    if not is_shared or terms * columns != right.storage.size or min(terms, columns) < PANEL:
+    if not is_shared or min(terms, columns) < PANEL:
         return None
-    if (down, along) in ((columns, 1), (1, terms)):
+    plain, transposed = ((terms, columns), columns, 1), ((columns, terms), 1, terms)
+    if (weight.shape, down, along) in (plain, transposed):
         return Packing(name, terms, columns, is_transposed=down == 1)
     return None
 
@@ -59,7 +64,12 @@ def packed_operands(program: Program, plan: Plan, resident: Resident) -> dict[Te
     names = {x.storage: name for name, x in program.inputs.items() if name in resident.names}
     products = (task.product if isinstance(task, Tiled) else task for task in plan.tasks)
     rights = (product.reads[1] for product in products if isinstance(product, Product))
-    packings = {x: p for x in rights if x.storage in names and (p := _packing(names[x.storage], x))}
+    packings = {
+        right: packing
+        for right in rights
+        if (name := names.get(right.storage))
+        and (packing := _packing(name, program.inputs[name], right))
+    }
     distinct = list(dict.fromkeys(packings.values()))
     arrays = dict(zip(distinct, resident.packed(distinct), strict=True))
     return {right: arrays[packing] for right, packing in packings.items()}

@@ -157,7 +157,7 @@ class Executables:
         homes |= uses.weights
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
         folders = {*uses.folders, *(folder for folder, _ in homes.values())}
-        executable = self._backend.compile(program)
+        executable = self._backend.compile_with_weights(program, self.stored.resident(homes))
         kernels = kernels_of(program, executable.plan) if graph.profile else None
         held = executable.plan.arena_bytes + sum(t.storage.nbytes for t in program.results.values())
         binding = Binding(executable, weights)

@@ -1,13 +1,15 @@
 """The stored ops that a worker has run, and their weights."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from opserve.problems import ProblemError
 from opserve.store import tensors
+from opserve.store.packed import PackedWeights
 from opserve.store.versions import MANIFEST, WEIGHTS, DamagedError, Version, load_version
 from opserve_kernels.backends.base import Array, Backend
+from opserve_kernels.backends.panels import Packing, Resident
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.ops.registry import Registry
 
@@ -22,6 +24,7 @@ class StoredOps:
         self._versions: dict[str, Version] = {}
         self._mapped: dict[str, dict[str, HostArray]] = {}
         self._uploaded: dict[str, dict[str, Array]] = {}
+        self._packed: dict[str, PackedWeights] = {}
 
     def registry(self, folders: Iterable[str]) -> Registry:
         try:
@@ -44,6 +47,22 @@ class StoredOps:
             uploaded[name] = self._backend.upload(self._mapped[folder][name])
         return uploaded[name]
 
+    def resident(self, homes: Mapping[str, tuple[str, str]]) -> Resident:
+        """For a program's inputs that are weights, each with its folder and its name there."""
+
+        def packed(packings: Sequence[Packing]) -> list[HostArray]:
+            found: dict[Packing, HostArray] = {}
+            for folder in {homes[packing.name][0] for packing in packings}:
+                own = [packing for packing in packings if homes[packing.name][0] == folder]
+                renamed = [packing._replace(name=homes[packing.name][1]) for packing in own]
+                files = self._packed.setdefault(
+                    folder, PackedWeights(Path(folder), self._mapped[folder])
+                )
+                found.update(zip(own, files.get(renamed), strict=True))
+            return [found[packing] for packing in packings]
+
+        return Resident(homes, packed)
+
     def find_removed(self) -> set[str]:
         versions = list(self._versions.values())  # a copy, since compiling threads add to them
         folders = {*self._mapped, *(str(version.folder) for version in versions)}
@@ -54,6 +73,7 @@ class StoredOps:
             self._versions.pop(Path(folder).name, None)
             self._mapped.pop(folder, None)
             self._uploaded.pop(folder, None)
+            self._packed.pop(folder, None)
 
 
 def _unreadable(cause: Exception) -> ProblemError:

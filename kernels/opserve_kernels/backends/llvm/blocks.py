@@ -1,4 +1,4 @@
-"""Run attention natively, a block of queries at a time. `compiler/block.py` says what a block is."""
+"""Run attention natively, a block of queries at a time. See `compiler/block.py`."""
 
 from dataclasses import dataclass
 from typing import Any

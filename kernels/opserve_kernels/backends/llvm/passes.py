@@ -14,8 +14,8 @@ from opserve_kernels.ir.formula.kernel import LANES
 # What a kernel does with an array. A per-row operand has one element for each row. A constant is an
 # ordinary operand that happens to be the same all along each row, so one vector stands for it.
 OPERAND, CONSTANT, PER_ROW, RESULT, COLUMN_TOTALS, ROW_TOTALS = range(6)
-# In place of a slot. These arrays are in scratch memory, and hold only the present tile, or only the
-# present block of rows.
+# In place of a slot. These arrays are in scratch memory, and hold only the present tile, or only
+# the present block of rows.
 LOCAL, IN_BLOCK = -1, -2
 
 

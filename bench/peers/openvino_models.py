@@ -1,0 +1,20 @@
+"""OpenVINO, tuned for latency and held to float32. On some CPUs it would choose bfloat16."""
+
+import sys
+
+from bench.cases import Array, Run
+
+# Without this module, OpenVINO sends no reports of its use.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+import openvino  # noqa: E402
+
+
+def prepare_model(file: str, inputs: dict[str, Array], threads: int) -> Run:
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = openvino.Core().compile_model(file, "CPU", options).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
