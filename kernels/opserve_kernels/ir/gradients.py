@@ -7,6 +7,7 @@ from opserve_kernels.dtypes import FLOATS, working_dtype
 from opserve_kernels.ir.builder import AnyBuilder
 from opserve_kernels.ir.formula.derivative import derivative
 from opserve_kernels.ir.formula.expr import Expr, identity, select
+from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.steps import Alias, Assemble, Check, Gather, Map, Product, Reduce, Step
 from opserve_kernels.ir.tensor import Tensor
 
@@ -80,6 +81,39 @@ _RULES: dict[type, Callable[[AnyBuilder, Any, Tensor], Flows]] = {
 }
 
 
+def _flow_back(
+    builder: AnyBuilder, steps: Sequence[Step], found: dict[int, Tensor], origins: Origins | None
+) -> None:
+    """Replace the gradients of the steps' results by those of what they read, by tensor id."""
+    for step in reversed(steps):
+        if (rule := _RULES.get(type(step))) and step.out.id in found:
+            node = origins.of(step.out.id) if origins else ""
+            if origins:
+                builder.begin_node(f"the gradient of {node}")
+            for source, gradient in rule(builder, step, found.pop(step.out.id)):
+                if origins and origins.of(source.id) != node:  # the gradient leaves its node
+                    builder.check_for_nans(f"the gradient of {node}", gradient)
+                if earlier := found.get(source.id):
+                    gradient = builder.add_gradients(earlier, gradient)
+                found[source.id] = gradient
+
+
+def recomputed(builder: AnyBuilder, forward: Callable[[], Tensor]) -> Tensor:
+    """The result of `forward`, whose gradient runs it again. So none of its intermediate values
+    has to be kept for the backward pass."""
+    first, out = len(builder.steps), forward()
+    steps = builder.steps[first:]
+    made = {step.out.id for step in steps}
+    reads = {x.id: x for step in steps for x in step.reads if x.id not in made and x.dtype in FLOATS}
+
+    def gradients(upstream: Tensor) -> list[Tensor]:
+        first, found = len(builder.steps), {forward().id: upstream}
+        _flow_back(builder, builder.steps[first:], found, None)
+        return [found.get(x.id) or builder.fill(0, x.dtype, x.shape) for x in reads.values()]
+
+    return builder.with_gradients(out, list(reads.values()), gradients)
+
+
 def derive(
     builder: AnyBuilder,
     steps: Sequence[Step],
@@ -90,17 +124,8 @@ def derive(
 
     Gradients on the way are float32 or wider, so that a 16-bit one is rounded only once.
     """
-    found, origins = {result.id: gradient for result, gradient in upstream}, builder.origins
-    for step in reversed(steps):
-        if (rule := _RULES.get(type(step))) and step.out.id in found:
-            node = origins.of(step.out.id) if origins else ""
-            builder.begin_node(f"the gradient of {node}")
-            for source, gradient in rule(builder, step, found.pop(step.out.id)):
-                if origins and origins.of(source.id) != node:  # the gradient leaves its node
-                    builder.check_for_nans(f"the gradient of {node}", gradient)
-                if earlier := found.get(source.id):
-                    gradient = builder.add_gradients(earlier, gradient)
-                found[source.id] = gradient
+    found = {result.id: gradient for result, gradient in upstream}
+    _flow_back(builder, steps, found, builder.origins)
     gradients = {
         name: builder.convert(found[x.id], x.dtype)
         if x.id in found

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from opserve_kernels.dtypes import FLOATS
 from opserve_kernels.ir.formula.expr import Expr, select
+from opserve_kernels.ir.gradients import recomputed
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.context import Context, axis_of
 from opserve_kernels.onnx.matching import Call, Either, Match, Matcher, Pattern, Static
@@ -154,14 +155,18 @@ def _attention(
         return None
     builder = c.builder
     query, value = (builder.transpose(x, SWAP_HEADS) for x in (query, value))
-    logits = head_scores(builder, query, builder.transpose(key, (0, 3, 1, 2)))
-    formulas = (mul, mul, mul, truediv, add, add)
-    for formula, operand in zip(formulas, (*scales, bias, mask), strict=True):
-        logits = c.apply(formula, logits, operand) if operand else logits
-    weights = c.with_own_precision(probabilities(builder, logits, 3, may_be_empty=is_guarded))
-    weights = c.apply(_zero_for_nan, weights) if is_guarded else weights
-    weights = c.apply(choose, hidden, 0, weights, dtype=weights.dtype) if hidden else weights
-    out = builder.convert(mix_values(builder, weights, value), query.dtype)
+
+    def attend() -> Tensor:
+        logits = head_scores(builder, query, builder.transpose(key, (0, 3, 1, 2)))
+        formulas = (mul, mul, mul, truediv, add, add)
+        for formula, operand in zip(formulas, (*scales, bias, mask), strict=True):
+            logits = c.apply(formula, logits, operand) if operand else logits
+        weights = c.with_own_precision(probabilities(builder, logits, 3, may_be_empty=is_guarded))
+        weights = c.apply(_zero_for_nan, weights) if is_guarded else weights
+        weights = c.apply(choose, hidden, 0, weights, dtype=weights.dtype) if hidden else weights
+        return mix_values(builder, weights, value)
+
+    out = builder.convert(recomputed(builder, attend), query.dtype)
     return builder.transpose(out, SWAP_HEADS)
 
 

@@ -1,5 +1,5 @@
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -8,6 +8,8 @@ from opserve_kernels.dtypes import FLOATS, HostArray, Shape, working_dtype
 from opserve_kernels.errors import OpError
 from opserve_kernels.ir.builder import AnyBuilder, Builder
 from opserve_kernels.ir.formula.expr import Expr, fma, select
+from opserve_kernels.ir.gradients import recomputed
+from opserve_kernels.ir.steps import Region
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds, dropout
 from opserve_kernels.ops.attrs import NOT_BOOLEAN, OptionalReal, RandomAttrs
@@ -17,6 +19,7 @@ from opserve_kernels.ops.shapes import broadcast_together, expect_axes, expect_s
 from opserve_kernels.ops.softmax import probabilities
 
 AXES = ("batch", "length", "heads", "size")
+BAND, MOST_BANDS = 512, 128
 
 
 class AttentionAttrs(RandomAttrs):
@@ -94,6 +97,58 @@ def mix_values(builder: AnyBuilder, weights: Tensor, value: Tensor) -> Tensor:
     v, by_query = _by_head(builder, value, shared, heads // (shared or 1)), (0, 3, 1, 2, 4)
     mixed = builder.matmul(builder.reshape(weights, (*v.shape[:3], queries, keys)), v, by_query)
     return builder.reshape(builder.transpose(mixed, by_query), (batch, queries, heads, size))
+
+
+class _Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    lead: int  # if it is causal, the keys before the first query's own
+
+
+def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _Inputs) -> Tensor:
+    query, key, value, mask, lead = inputs
+    scores, default = head_scores(builder, query, key), 1 / math.sqrt(query.shape[3] or 1)
+    queries, keys = scores.shape[2:]
+    scale = builder.scalar(lambda a: default if a.scale is None else a.scale)
+    formula = _scaled if mask is None else allowed if mask.dtype == "bool" else added
+    logits = builder.map(formula, scores, scale, *filter(None, [mask]))
+    if attrs.is_causal:
+        down, along = builder.reshape(builder.positions(queries), (queries, 1)), builder.positions(keys)
+        logits = builder.map(_in_order, logits, down, along, builder.number(lead, "int64"))
+    weights = probabilities(builder, logits, 3, may_be_empty=True)
+    if attrs.drops:
+        kept = dropout.draw_mask(builder, scores.shape)
+        factor = builder.scalar(lambda a: dropout.upscale(a.p))
+        weights = builder.map(dropout.drop, weights, kept, factor)
+    return mix_values(builder, weights, value)
+
+
+def _in_bands(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _Inputs) -> Tensor:
+    """Causal attention, in which each band of queries leaves out the keys that none of them sees.
+    Those would only add trailing zeros to each sum, which change no bit."""
+    query, key, value, mask, lead = inputs
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    shape, parts, regions = (batch, queries, heads, value.shape[3]), [], []
+
+    def along_length(shape: Shape, span: range) -> Region:
+        return range(shape[0]), span, range(shape[2]), range(shape[3])
+
+    for first in range(0, queries, BAND):
+        own = range(first, min(first + BAND, queries))
+        seen = range(max(0, own.stop + lead))
+        q, k, v = (
+            builder.slice(x, along_length(x.shape, span))
+            for x, span in ((query, own), (key, seen), (value, seen))
+        )
+        its_mask = mask and builder.slice(
+            builder.expand(mask, (batch, heads, queries, keys)),
+            (range(batch), range(heads), own, seen),
+        )
+        parts.append(_attend(builder, attrs, _Inputs(q, k, v, its_mask, lead + first)))
+        regions.append(along_length(shape, own))
+    return builder.assemble(parts, regions, shape)
 
 
 class _Heads:
@@ -206,18 +261,10 @@ def attention(
     `is_causal` aligns the last query with the last key. A query that may attend to nothing gives
     zeros. `p` drops the weights as `dropout` would drop that four-axis tensor.
     """
-    _, _, queries, keys = shape = check_shapes(query, key, value, mask)
-    scores, default = head_scores(builder, query, key), 1 / math.sqrt(query.shape[3] or 1)
-    scale = builder.scalar(lambda a: default if a.scale is None else a.scale)
-    formula = _scaled if mask is None else allowed if mask.dtype == "bool" else added
-    logits = builder.map(formula, scores, scale, *filter(None, [mask]))
-    if attrs.is_causal:
-        down = builder.reshape(builder.positions(queries), (queries, 1))
-        lead = builder.number(keys - queries, "int64")
-        logits = builder.map(_in_order, logits, down, builder.positions(keys), lead)
-    weights = probabilities(builder, logits, 3, may_be_empty=True)
-    if attrs.drops:
-        kept = dropout.draw_mask(builder, shape)
-        factor = builder.scalar(lambda a: dropout.upscale(a.p))
-        weights = builder.map(dropout.drop, weights, kept, factor)
-    return builder.convert(mix_values(builder, weights, value), query.dtype)
+    _, _, queries, keys = check_shapes(query, key, value, mask)
+    inputs = _Inputs(query, key, value, mask, keys - queries)
+    out = recomputed(builder, lambda: _attend(builder, attrs, inputs))
+    if attrs.is_causal and not attrs.drops and BAND < queries <= MOST_BANDS * BAND:
+        # The same values for about half the work. Only the gradient then uses the steps above.
+        out = builder.with_gradients(_in_bands(builder, attrs, inputs), [out], lambda g: [g])
+    return builder.convert(out, query.dtype)

@@ -7,6 +7,7 @@ from typing import Literal
 from opserve_kernels.errors import OpError
 from opserve_kernels.ir.formula.elementary import tanh
 from opserve_kernels.ir.formula.expr import Expr, fma, select
+from opserve_kernels.ir.gradients import recomputed
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.context import Context, broadcast, expect_rank
 from opserve_kernels.onnx.model import FileError
@@ -101,26 +102,33 @@ def attention_(
         key, value = (builder.transpose(x, SWAP_HEADS) for x in present)
     batch, _, queries, keys = shape = attention.check_shapes(query, key, value, None)
 
-    scale = 1 / math.sqrt(query.shape[3] or 1) if scale is None else scale
-    scaled = c.apply(mul, attention.head_scores(builder, query, key), scale)
-    logits = capped = c.apply(_soft_capped, scaled, softcap) if softcap else scaled
-    logits = _masked(c, logits, mask) if mask else logits
-    lead = builder.fill(keys - new_keys, "int64", ())  # the keys before the first query's own
+    factor = 1 / math.sqrt(query.shape[3] or 1) if scale is None else scale
     if key_counts:
         expect_shape("nonpad_kv_seqlen", key_counts, (batch,))
-        counts = builder.reshape(key_counts, (batch, 1, 1, 1))
-        logits = c.apply(_before, logits, c.places(shape, 3), counts)
-        lead = c.apply(add, counts, -queries)
     window = left_window_size, 0 if is_causal else right_window_size
-    if max(window) >= 0:
-        reach = (builder.number(n if n >= 0 else _ANY_DISTANCE, "int64") for n in window)
-        logits = c.apply(_in_window, logits, c.places(shape, 2), c.places(shape, 3), lead, *reach)
-    wide = builder.convert(logits, "float64") if softmax_precision == 11 else logits
-    weights = c.with_own_precision(probabilities(builder, wide, 3, may_be_empty=True))
-    working = "float64" if v.dtype == "float64" else "float32"
-    out = attention.mix_values(builder, builder.convert(weights, working), value)
-    shown = (scaled, capped, logits, weights)[qk_matmul_output_mode]
-    return [_like(c, out, q), *present, builder.convert(shown, q.dtype)]
+    reach = [builder.number(n if n >= 0 else _ANY_DISTANCE, "int64") for n in window]
+    stages: list[Tensor] = []  # the last output is one of the first four
+
+    def attend() -> Tensor:
+        scaled = c.apply(mul, attention.head_scores(builder, query, key), factor)
+        logits = capped = c.apply(_soft_capped, scaled, softcap) if softcap else scaled
+        logits = _masked(c, logits, mask) if mask else logits
+        lead = builder.fill(keys - new_keys, "int64", ())  # the keys before the first query's own
+        if key_counts:
+            counts = builder.reshape(key_counts, (batch, 1, 1, 1))
+            logits = c.apply(_before, logits, c.places(shape, 3), counts)
+            lead = c.apply(add, counts, -queries)
+        if max(window) >= 0:
+            places = c.places(shape, 2), c.places(shape, 3)
+            logits = c.apply(_in_window, logits, *places, lead, *reach)
+        wide = builder.convert(logits, "float64") if softmax_precision == 11 else logits
+        weights = c.with_own_precision(probabilities(builder, wide, 3, may_be_empty=True))
+        stages.extend((scaled, capped, logits, weights))
+        working = "float64" if v.dtype == "float64" else "float32"
+        return attention.mix_values(builder, builder.convert(weights, working), value)
+
+    out = recomputed(builder, attend)
+    return [_like(c, out, q), *present, builder.convert(stages[qk_matmul_output_mode], q.dtype)]
 
 
 def _turned_first(first: Expr, second: Expr, cos: Expr, sin: Expr) -> Expr:
