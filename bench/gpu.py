@@ -1,10 +1,13 @@
-"""Time each op on a GPU beside PyTorch and a device-to-device copy, and a whole call beside its
-upload and download. Prints Markdown, and exits with 1 if a target is missed.
+"""Time each op on a GPU beside PyTorch and a device-to-device copy, a model beside PyTorch, and a
+whole call beside its upload and download.
+
+It prints Markdown, and exits with 1 if a target is missed.
 
     python -m bench.gpu [--mib 256] [OP ...]
 """
 
 import argparse
+import functools
 import importlib
 import mmap
 import statistics
@@ -16,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.gpu_cases import CASES, OPS, PYTORCH, make_case
+from bench.gpu_model import Encoder
 from opserve_kernels.backends.cuda.backend import CudaBackend
 from opserve_kernels.backends.cuda.gpu import Gpu
 from opserve_kernels.compiler.tasks import Pass, Task, reads_of
@@ -32,6 +36,7 @@ DTYPES = ("float32", *HALVES)
 ROUNDS, CALLS = 7, 10
 COPY_SHARE = {"float32": 0.85, "float16": 0.70, "bfloat16": 0.70}
 ELEMENTWISE_SLOWDOWN, PRODUCT_SLOWDOWN = 1.10, 1.05
+MODEL, TOKENS = Encoder(), ((1, 16), (1, 128), (32, 128), (1, 512))
 
 
 class QueueingBackend(CudaBackend):
@@ -123,6 +128,27 @@ def time_ops(rig: Rig, names: Sequence[str], nbytes: int, rate: float) -> Iterat
                 yield row
 
 
+def time_model(rig: Rig, batch: int, length: int) -> str:
+    """A row of its table. The tokens and weights are on the device, and the result stays there."""
+    inputs = MODEL.inputs(batch, length)
+    program, attrs = MODEL.program(inputs)
+    executable = rig.backend.compile(program)
+    resident = {name: rig.backend.upload(array.reshape(-1)) for name, array in inputs.items()}
+    run = functools.partial(
+        execute, executable, attrs, resident, {}, resident=inputs, keep=program.results
+    )
+    seconds, slowdown = rig.seconds(run), ""
+    if rig.torch:
+        tensors = {name: to_torch(rig, array) for name, array in inputs.items()}
+        theirs = functools.partial(MODEL.in_pytorch, rig.torch, tensors)
+        expected = theirs().cpu().numpy().ravel()
+        (result,), ours = run().values(), np.empty_like(expected)
+        rig.backend.download(result, ours)
+        np.testing.assert_allclose(ours, expected, 0, 1e-4 * abs(expected).max())
+        slowdown = f"{seconds / rig.seconds(theirs):.2f}"
+    return f"| {batch}×{length} | {seconds * 1e3:.3f} | {slowdown} |"
+
+
 def time_whole_call(backend: CudaBackend, nbytes: int) -> Mapping[str, float]:
     """By the clock, since the host's share counts. The memory is shared and pinned, as served."""
     x, out = (np.frombuffer(mmap.mmap(-1, nbytes), np.float32) for _ in range(2))
@@ -165,6 +191,10 @@ def report(rig: Rig, names: Sequence[str], nbytes: int) -> bool:
     for row in time_ops(rig, names, nbytes, rate):
         print(row, flush=True)
         misses += len(row.misses)
+    if set(names) == set(OPS):
+        print("\n| MiniLM's shapes, tokens | ms | time / PyTorch's |\n|---|--:|--:|")
+        for shape in TOKENS:
+            print(time_model(rig, *shape), flush=True)
     whole = time_whole_call(rig.backend, nbytes)
     misses += whole["gelu"] >= whole["upload, then download"]
     times = "; ".join(f"{name}: {seconds * 1e3:.2f} ms" for name, seconds in whole.items())
@@ -208,7 +238,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("ops", nargs="*", metavar="OP", help="by default, all of them")
+    parser.add_argument("ops", nargs="*", metavar="OP", help="by default, all, and a model")
     parser.add_argument("--mib", type=int, default=256, help="the size of a tensor (default: 256)")
     arguments = parser.parse_args()
     if unknown := set(arguments.ops) - set(OPS):

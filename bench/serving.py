@@ -108,7 +108,7 @@ def _minilm(race: _Race) -> tuple[list[Target], dict[str, Times]]:
 def _exported(name: str) -> Path:
     if not (file := EXPORTED / f"{name}.onnx").exists():
         command = [PEERS_BIN / "python", ROOT / "scripts/export_models.py", EXPORTED, name]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     return file
 
 

@@ -77,15 +77,15 @@ def _tiny_kernels() -> Target:
 
 def _attention_memory() -> Target:
     """A new worker for each length, since one keeps the memory of its last run."""
-    peaks = []
+    peaks, names = [], ("query", "key", "value", "out_grad")
     for length in (ATTENTION_SHAPE[1], 4 * ATTENTION_SHAPE[1]):
         x = np.zeros((1, length, 2, 64), np.float32)
         with opserve("--cpu-workers", 1) as served, Client(served.url) as ops:
             (pid,) = worker_pids(served)
-            ops.attention_grad(*[x[:, :600]] * 3, out_grad=x[:, :600])  # compiles its kernels
+            ops.call("attention_grad", dict.fromkeys(names, x[:, :600]))  # compiles its kernels
             before = memory_of(pid)
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # so that the peak counts from here
-            ops.attention_grad(x, x, x, out_grad=x)
+            ops.call("attention_grad", dict.fromkeys(names, x))
             peaks.append((memory_of(pid, "VmHWM") - before) / MIB)
     note = f"({peaks[0]:.0f} MiB, then {peaks[1]:.0f})"
     return at_most("attention_grad's memory at 4 times that length", 4.4, peaks[1] / peaks[0], note)

@@ -67,6 +67,7 @@ def digest_of_results():
         calls = {
             "matmul_grad": {"x": x, "y": y, "out_grad": np.array(x[..., :83])},
             "attention": dict.fromkeys(["query", "key", "value"], x),
+            "attention_grad": dict.fromkeys(["query", "key", "value", "out_grad"], x),
             "layer_norm": {"x": x},
         }
         for op, inputs in [*calls.items(), ("matmul", {"x": x[0, 0], "y": y})]:

@@ -8,6 +8,7 @@ import pytest
 
 from bench import gpu as bench
 from bench.gpu_cases import CASES, OPS, PYTORCH, make_case
+from bench.gpu_model import Encoder
 from tests.cuda.programs import Job, llvm
 from tests.support.server import ROOT
 from tests.support.simulated_gpu import SimulatedGpu
@@ -30,6 +31,7 @@ def rig():
 @pytest.mark.slow
 def test_every_op_that_does_work_gets_a_row(rig, capsys, monkeypatch):
     monkeypatch.setattr(bench, "DTYPES", ("float32",))
+    monkeypatch.setattr(bench, "TOKENS", [])
     bench.report(rig, list(OPS), NBYTES)
     timed = {line.split()[1] for line in capsys.readouterr().out.splitlines() if line[:2] == "| "}
     # These only pass their input on.
@@ -84,6 +86,30 @@ def test_pytorch_is_given_the_same_work(case, rig):
         else:
             np.testing.assert_allclose(mine, other.numpy(), 1e-4, 1e-4)
     assert bench.time_op(rig, case, "bfloat16", NBYTES, 1).slowdown == 1
+
+
+SMALL_MODEL = Encoder(layers=2, width=16, heads=2, words=50)
+
+
+@pytest.mark.slow
+def test_a_model_is_queued_whole_before_anything_waits_for_the_device(rig, monkeypatch):
+    monkeypatch.setattr(bench, "MODEL", SMALL_MODEL)
+    gpu, calls = rig.backend.gpu, []
+    for name in ("launch", "gemm", "synchronize"):
+        real = getattr(gpu, name)
+        monkeypatch.setattr(gpu, name, lambda *a, n=name, f=real: (calls.append(n), f(*a))[1])
+    assert bench.time_model(rig, 2, 9) == "| 2×9 | 1.000 |  |"
+    work = [number for number, name in enumerate(calls) if name != "synchronize"]
+    assert len(work) > 30
+    assert "synchronize" not in calls[work[0] : work[-1]]
+
+
+@pytest.mark.slow
+def test_pytorch_is_given_the_same_model(rig, monkeypatch):
+    """The benchmark compares their answers."""
+    monkeypatch.setattr(bench, "MODEL", SMALL_MODEL)
+    rig = rig._replace(torch=pytest.importorskip("torch"), torch_device="cpu")
+    assert bench.time_model(rig, 2, 9) == "| 2×9 | 1.000 | 1.00 |"
 
 
 def test_with_no_gpu_it_says_what_is_missing(driverless_cupy):

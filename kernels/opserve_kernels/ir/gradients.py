@@ -104,7 +104,9 @@ def recomputed(builder: AnyBuilder, forward: Callable[[], Tensor]) -> Tensor:
     first, out = len(builder.steps), forward()
     steps = builder.steps[first:]
     made = {step.out.id for step in steps}
-    reads = {x.id: x for step in steps for x in step.reads if x.id not in made and x.dtype in FLOATS}
+    reads = {
+        x.id: x for step in steps for x in step.reads if x.id not in made and x.dtype in FLOATS
+    }
 
     def gradients(upstream: Tensor) -> list[Tensor]:
         first, found = len(builder.steps), {forward().id: upstream}

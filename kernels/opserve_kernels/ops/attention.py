@@ -115,7 +115,10 @@ def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _In
     formula = _scaled if mask is None else allowed if mask.dtype == "bool" else added
     logits = builder.map(formula, scores, scale, *filter(None, [mask]))
     if attrs.is_causal:
-        down, along = builder.reshape(builder.positions(queries), (queries, 1)), builder.positions(keys)
+        down, along = (
+            builder.reshape(builder.positions(queries), (queries, 1)),
+            builder.positions(keys),
+        )
         logits = builder.map(_in_order, logits, down, along, builder.number(lead, "int64"))
     weights = probabilities(builder, logits, 3, may_be_empty=True)
     if attrs.drops:

@@ -130,11 +130,14 @@ def describe_product(
     panel = packer.reserve(min(terms, CHAIN) * PANEL * item)
     calls = [packer.call(task, columns, tile) for task in passes]
     return ProductTiles(
-        *(operands.strided(packer, step.reads[0]), b, item, working_item, rows, columns, terms),
-        *(*tile, -(-rows // tile[0]), -(-columns // tile[1]), CHAIN),
-        *(_prefetching(b, item, terms, tile[0], kernels[0].columns), 0, len(kernels), kernels),
-        *(sweep, sums, pitch * working_item, 0, panel, 0, 0, 0, [], len(calls), calls),
-    )
+        a=operands.strided(packer, step.reads[0]), b=b, item=item, working_item=working_item,
+        rows=rows, columns=columns, terms=terms, tile_rows=tile[0], tile_columns=tile[1],
+        row_blocks=-(-rows // tile[0]), column_blocks=-(-columns // tile[1]), sweep_terms=CHAIN,
+        prefetching=_prefetching(b, item, terms, tile[0], kernels[0].columns), turning=0,
+        widths=len(kernels), kernels=kernels, sweep=sweep, sums=sums, sums_row=pitch * working_item,
+        chains=0, panel=panel, packed_a=0, packed_a_row=0, widenings=0, widening=[],
+        count=len(calls), calls=calls,
+    )  # fmt: skip
 
 
 def _pack_left(packer: Packer, step: Product, record: ProductTiles) -> None:

@@ -1,0 +1,115 @@
+"""Attention runs a block of queries at a time. That saves memory, and must change no bit."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from opserve_kernels import run
+from opserve_kernels.backends.llvm.backend import LlvmBackend
+from opserve_kernels.compiler.tasks import Blocked
+from tests.graphs.support import backend, checked, flat, node, run_executable, run_program
+from tests.ops.accuracy import assert_same_bits
+
+
+class StepByStep(LlvmBackend):
+    """Runs each product and pass over the whole of its tensors."""
+
+    runs_tiles = False
+
+
+def with_gradients(inputs, **attrs):
+    names = " ".join(name for name in inputs if name != "pull")
+    nodes = [node("attention", names, "out", **attrs), node("multiply", "out pull", "loss")]
+    varying = [name for name in names.split() if inputs[name].dtype != bool]
+    return checked(nodes, inputs, ["out", *(f"{name}@GRAD" for name in varying)], "loss")
+
+
+def heads(random, batch, queries, keys, shared, group, size, value_size, dtype="float32"):
+    shapes = {
+        "query": (batch, queries, shared * group, size),
+        "key": (batch, keys, shared, size),
+        "value": (batch, keys, shared, value_size),
+        "pull": (batch, queries, shared * group, value_size),
+    }
+    return {name: random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def random_case(seed):
+    random = np.random.default_rng(seed)
+    queries, keys = (int(random.choice([7, 24, 65, 133, 256, 300, 530])) for _ in range(2))
+    sizes = (int(random.choice([2, 16, 33, 64, 80])) for _ in range(2))
+    batch, shared, group = map(int, random.integers(1, 3, 3))
+    dtype = "float32" if seed < 6 else random.choice(["float32", "float64", "float16"])
+    inputs = heads(random, batch, queries, keys, shared, group, *sizes, dtype)
+    masks = [None, random.random((batch, 1, 1, keys)) < 0.8, random.normal(size=(queries, keys))]
+    if (mask := masks[seed % 3]) is not None:
+        inputs["mask"] = mask if mask.dtype == bool else mask.astype(dtype)
+    return inputs, {"is_causal": bool(random.integers(2)), "p": 0.25 * (seed % 2), "seed": seed}
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 80))]
+)
+def test_blocks_and_threads_change_no_bit(seed):
+    inputs, given = random_case(seed)
+    program, attrs = with_gradients(inputs, **given)
+    expected = run_program(StepByStep(1), program, attrs, inputs)
+    for threads in (1, 3):
+        executable = backend("llvm", threads).compile(program)
+        assert sum(isinstance(task, Blocked) for task in executable.plan.tasks) >= 2
+        assert_same_bits(run_executable(executable, attrs, inputs), expected)
+
+
+def test_rows_longer_than_one_block_of_a_sum():
+    inputs = heads(np.random.default_rng(0), 1, 30, 9000, 2, 1, 8, 8)
+    program, attrs = with_gradients(inputs)
+    got, expected = (
+        run_program(b, program, attrs, inputs) for b in (backend("llvm"), StepByStep(1))
+    )
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1100, 1100), (600, 1300), (1300, 600)])
+def test_skipping_hidden_keys_gives_the_bits_of_masking_them(queries, keys):
+    random = np.random.default_rng(0)
+    inputs, mask = heads(random, 2, queries, keys, 1, 2, 8, 8), random.random((2, 1, 1, keys)) < 0.9
+    del inputs["pull"]
+    in_order = np.tri(queries, keys, keys - queries, bool)
+    skipping = run("attention", {**inputs, "mask": mask}, {"is_causal": True}, backend="llvm")
+    masking = run("attention", {**inputs, "mask": mask & in_order}, backend="llvm")
+    assert_same_bits(skipping, masking)
+
+
+@pytest.mark.parametrize("attrs", [{}, {"is_causal": True}, {"p": 0.1, "seed": 1}], ids=str)
+@pytest.mark.parametrize("length", [2048, 8196, 32768])
+def test_memory_is_linear_in_the_length(length, attrs):
+    x = np.broadcast_to(np.float32(0), (1, length, 2, 32))
+    inputs = dict.fromkeys(["query", "key", "value", "pull"], x)
+    inputs["mask"] = np.ones(length, bool)
+    program, _ = with_gradients(inputs, **attrs)
+    executable = backend("llvm", 1).compile(program)
+    assert executable.plan.arena_bytes <= 6 * x.nbytes
+    assert executable._scratch_bytes <= 16 * x.nbytes
+
+
+def test_a_gradient_that_is_paused_goes_on_to_the_same_bits():
+    inputs = heads(np.random.default_rng(0), 2, 700, 700, 3, 1, 16, 16)
+    program, attrs = with_gradients(inputs)
+    executable = backend("llvm", 3).compile(program)
+    expected = run_executable(executable, attrs, inputs)
+    pause, is_over, pauses = np.zeros(1, np.uint8), threading.Event(), 0
+
+    def interrupt():
+        while not is_over.wait(0.0002):
+            pause[0] = 1
+
+    threading.Thread(target=interrupt).start()
+    try:
+        while pauses < 30:
+            got = {name: np.full_like(array, np.nan) for name, array in expected.items()}
+            for _ in executable.run(attrs, [*flat(inputs).values(), *flat(got).values()], pause):
+                pause[0], pauses = 0, pauses + 1
+            assert_same_bits(got, expected)
+    finally:
+        is_over.set()
