@@ -15,6 +15,7 @@ COMMANDS = {
     "run": "run an op or an ONNX file on files or lists",
     "put": "store an ONNX file as an op of a running service",
     "delete": "delete a stored op from a running service",
+    "status": "show a running service's workers, stored ops, workspaces and teams",
     "check": "compare your own kernel's outputs with an op's",
     "ops": "list the ops, or describe one",
     "source": "print a kernel's whole source",
