@@ -33,8 +33,8 @@ services:
       OPSERVE_API_KEYS: ${OPSERVE_API_KEYS:-}
       OPSERVE_STATE_DIR: /var/lib/opserve
     volumes: ["kernel-cache:/var/cache/opserve", "state:/var/lib/opserve"]
-    # Longer than --shutdown-timeout, so that accepted calls finish.
-    stop_grace_period: 70s
+    # Longer than --shutdown-timeout, so that accepted calls finish and workspaces are saved.
+    stop_grace_period: 180s
 
   prometheus:
     <<: *confined

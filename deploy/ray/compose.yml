@@ -29,8 +29,8 @@ x-node: &node
   pull_policy: build
   environment: *ray-environment
   networks: [ray]
-  # Workers map the stored ops' weights from here, and only front ends write.
-  volumes: ["state:/var/lib/opserve:ro"]
+  # Workers map the stored ops' weights from here, and save workspaces here.
+  volumes: ["state:/var/lib/opserve"]
   # Ray's object store, which holds the tensors in flight.
   shm_size: 8gb
   # The image's own check is for a front end.

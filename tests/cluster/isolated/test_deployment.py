@@ -31,8 +31,7 @@ def test_compose_publishes_only_nginx_and_gives_every_node_the_token():
 def test_compose_mounts_the_state_folder_at_one_path_on_every_node():
     folder = SERVICES["front-1"]["environment"]["OPSERVE_STATE_DIR"]
     for name in SERVICES.keys() - {"nginx"}:
-        access = "" if name.startswith("front") else ":ro"
-        assert SERVICES[name]["volumes"] == [f"state:{folder}{access}"]
+        assert SERVICES[name]["volumes"] == [f"state:{folder}"]
 
 
 @pytest.mark.parametrize("pod", PODS, ids=["head", "cpu", "gpu", "front-end"])
