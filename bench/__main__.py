@@ -1,7 +1,7 @@
 """Run benchmarks, print their tables, and put them in docs/performance.md.
 
 make bench                  # the sections that measure speed
-make bench ARGS="kills soak limits abuse"
+make bench ARGS="sharing crashes kills soak limits abuse"
 """
 
 import argparse
@@ -11,11 +11,13 @@ import sys
 
 from bench import (
     abuse,
+    crashes,
     faults,
     graphs,
     kernels,
     limits,
     serving,
+    sharing,
     startup,
     stored,
     training,
@@ -33,6 +35,8 @@ SECTIONS = {
     "stored": stored.measure,
     "training": training.measure,
     "startup": startup.measure,
+    "sharing": sharing.measure,
+    "crashes": crashes.measure,
     "kills": faults.measure_kills,
     "soak": faults.measure_soak,
     "limits": limits.measure,

@@ -26,7 +26,7 @@ def page_aligned(nbytes: int) -> memoryview:
 
 
 class Connection:
-    def __init__(self, port: int, request: bytes) -> None:
+    def __init__(self, port: int, request: bytes, reply_bytes: int = 0) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel's own timeout, since Python's would add a poll to every read.
@@ -34,7 +34,7 @@ class Connection:
         self.started = 0.0
         self._request = page_aligned(len(request))
         self._request[:] = request
-        self._memory = page_aligned(2 * len(request) + 4096)
+        self._memory = page_aligned(2 * len(request) + reply_bytes + 4096)
         self._sent = self._filled = self._body_start = self._end = 0
 
     @property

@@ -59,12 +59,13 @@ def opserve(*flags: object, prefix: Sequence[str] = ()) -> Iterator[Served]:
 
 
 @contextlib.contextmanager
-def peer_server(name: str) -> Iterator[Served]:
+def peer_server(name: str, **variables: str) -> Iterator[Served]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {
         **os.environ,
         **_RECYCLING,
+        **variables,
         "PATH": f"{PEERS_BIN}{os.pathsep}{os.environ['PATH']}",
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),  # Triton's stub needs libpython
     }

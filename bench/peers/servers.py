@@ -69,6 +69,12 @@ def serve_fastapi(port: int) -> None:
     uvicorn.run(app, host=HOST, port=port, log_level="warning", timeout_keep_alive=600)
 
 
+def serve_minilm(port: int) -> None:
+    from bench.peers import onnx_server
+
+    onnx_server.serve(HOST, port)
+
+
 def serve_mosec(port: int) -> None:
     import mosec
 
