@@ -11,7 +11,7 @@ from bench.private_cluster import isolated, why_not_isolable
 from tests.support.server import ROOT
 
 SUITES = {
-    "pool": ["tests/pool/test_one_worker.py", "tests/pool/test_two_workers.py"],
+    "pool": [f"tests/pool/test_{name}.py" for name in ("one_worker", "two_workers", "sharing")],
     "cluster": ["tests/cluster/isolated", "--ignore=tests/cluster/isolated/test_nginx.py"],
     "nginx": ["tests/cluster/isolated/test_nginx.py"],
 }

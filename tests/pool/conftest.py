@@ -21,13 +21,17 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="package")
 def start_pool(faults, tmp_path_factory):
     """Gives a context manager for a server with that many workers."""
+
+    def locally(workers, has_state_dir):
+        state = ("--state-dir", tmp_path_factory.mktemp("state")) if has_state_dir else ()
+        return Server("--cpu-workers", workers, *state, *LIMITS, env={**faults.environment, **KEYS})
+
     if not is_isolated():
-        environment = {**faults.environment, **KEYS}
-        yield lambda workers: Server("--cpu-workers", workers, *LIMITS, env=environment)
+        yield locally
         return
 
     @contextlib.contextmanager
-    def on_ray(workers):
+    def on_ray(workers, _has_state_dir):
         flags = ("--cpu-workers", workers, "--state-dir", tmp_path_factory.mktemp("state"))
         with front_end(cluster, *flags, *LIMITS, env=KEYS) as server:
             yield server
@@ -41,7 +45,8 @@ def start_pool(faults, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _module_pool(start_pool, request):
-    with start_pool(request.module.WORKERS) as server:
+    has_state_dir = getattr(request.module, "HAS_STATE_DIR", False)
+    with start_pool(request.module.WORKERS, has_state_dir) as server:
         yield server
 
 

@@ -52,6 +52,9 @@ class Faults:
         """How often the service's processes have called `parse_nodes` or `lower`."""
         return len(self._read(function))
 
+    def callers(self, function):
+        return [int(pid) for _, pid in self._read(function)]
+
     def order(self):
         return [tag for tag, _ in self._read("started")]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opserve_client import Client, Graph
-from tests.pool.faults import Faults, tagged
+from tests.pool.faults import Faults, outcome, products, tagged
 from tests.support.server import Server, wait_until
 
 MIB = 1 << 20
@@ -28,6 +28,17 @@ def test_a_worker_is_stuck_in_a_run_but_never_in_compiling(tmp_path):
         faults.release("lower")
         assert compiling.result().status_code == running.result().status_code == 200
         assert server.workers()[0]["pid"] == pids[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["llvm", "numpy"])
+def test_a_job_that_makes_progress_is_never_stuck(start_server, tmp_path, backend):
+    """It runs until its deadline, for several times as long as a stuck one may."""
+    environment = {**Faults(tmp_path).environment, "FAULTS_STUCK_SECONDS": "1"}
+    server = start_server("--cpu-backend", backend, "--threads", 1, env=environment)
+    reply = server.http.post("/graph", json=products("endless", 4000, timeout=6))
+    assert outcome(reply) == (504, "deadline_exceeded")
+    assert server.workers()[0]["restarts"] == 0
 
 
 @pytest.mark.slow

@@ -1,0 +1,255 @@
+"""Two teams on one worker: turns, batches, and checkpoints that outlive it."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from opserve_client import Client, Graph, WorkspaceGoneError
+from opserve_client.wire.message import JSON
+from tests.pool.faults import abandoned, outcome, products, ready_pids, tagged
+from tests.stored.support import node, outputs_of, store
+from tests.support.server import wait_until
+from tests.support.wire import assert_problem
+from tests.training import support as training
+
+WORKERS = 1
+HAS_STATE_DIR = True
+SECOND_KEY = {"authorization": "Bearer second"}
+TABLE = np.random.default_rng(0).standard_normal((50, 24), np.float32)
+
+
+@pytest.fixture
+def ops(pool):
+    with Client(pool.url, api_key="first") as client:
+        yield client
+
+
+def test_a_long_job_pauses_for_others_and_stops_when_its_caller_leaves(pool, faults):
+    def seconds(team):
+        return pool.metric("opserve_team_seconds_total", team=team)
+
+    before = seconds("(key 1)"), seconds("(key 2)")
+    with abandoned(pool, products("endless", 4000)):
+        faults.wait_for_start("endless")
+        for headers in (SECOND_KEY, {}) * 10:
+            reply = pool.http.post("/graph", json=tagged("small"), headers=headers)
+            assert outputs_of(reply) == {"out": [2, 4]}
+        assert pool.metric("opserve_queued_jobs") == 1
+    # Its time is counted when the worker answers it, which is when it has stopped.
+    wait_until(lambda: seconds("(key 1)") - before[0] > 5 * (seconds("(key 2)") - before[1]) > 0)
+    wait_until(lambda: pool.metric("opserve_inflight_bytes") == 0, what="the memory's return")
+
+
+def test_a_job_that_is_paused_many_times_gives_the_same_bits(pool, ops):
+    g = Graph()
+    value = x = g.input("x")
+    for _ in range(12):
+        value = g.softmax(g.gelu(value @ x)) * 100
+    g.output(out=g.dropout(value, p=0.1, seed=1).out)
+    given = {"x": np.random.default_rng(0).standard_normal((640, 640), np.float32)}
+    alone, passed = ops.run(g, given).outputs["out"], 0
+    with ThreadPoolExecutor(2) as threads:
+        runs = [threads.submit(ops.run, g, given) for _ in range(2)]
+        while not all(run.done() for run in runs):
+            passed += pool.http.post("/graph", json=tagged("small"), headers=SECOND_KEY).is_success
+    assert passed > 2
+    for run in runs:
+        assert run.result().outputs["out"].tobytes() == alone.tobytes()
+
+
+def test_compiling_holds_up_no_other_call(pool, pids, faults, begin):
+    assert pool.http.post("/graph", json=tagged("known")).is_success
+    faults.reset()
+    faults.hold("lower", *pids)
+    new = begin(tagged("new"))
+    wait_until(lambda: pids[0] in faults.callers("lower"))
+    assert pool.http.post("/graph", json=tagged("known")).is_success
+    assert not new.done()
+    faults.release("lower")
+    assert new.result().is_success
+
+
+def test_a_read_does_not_queue_behind_another_and_a_change_does(pool, faults, make_workspace):
+    workspace = make_workspace()
+    tensors = f"/workspaces/{workspace}/tensors"
+    pool.http.post(tensors, json={"inputs": {"w": [7]}})
+    with abandoned(pool, products("reading", 4000, workspace=workspace)):
+        faults.wait_for_start("reading")
+        assert outputs_of(pool.http.get(f"{tensors}?encoding=list")) == {"w": [7]}
+        change = pool.http.post(tensors, json={"inputs": {"w": [8]}, "timeout": 0.1})
+        assert outcome(change) == (504, "deadline_exceeded")
+    assert pool.http.get(tensors).json()["version"] == 1
+
+
+@pytest.mark.parametrize("place", ["worker", "front end"])
+def test_a_workspace_does_not_expire_while_a_request_to_it_waits(
+    pool, pids, faults, begin, make_workspace, place
+):
+    graph = tagged(f"waiting-{place[0]}")
+    if place == "worker":
+        assert pool.http.post("/graph", json=tagged("block")).is_success
+    else:  # a long graph is checked on a thread
+        graph["nodes"] += [node("relu", f"r{n}", x="out") for n in range(8)]
+    workspace = make_workspace(ttl=0.7)
+    if place == "worker":
+        faults.hold("block", *pids)
+        begin(tagged("block"))
+        faults.wait_for_start("block", 2)
+    else:
+        faults.hold("lower", pool.process.pid)
+    waiting = begin({**graph, "workspace": workspace})
+    time.sleep(1)
+    faults.release("block")
+    faults.release("lower")
+    assert outputs_of(waiting.result()) == {"out": [2, 4]}
+
+
+def encoder_graph():
+    nodes = [
+        node("embedding", "words", x="ids", weight="table"),
+        node("matmul", "scores", {"transpose_y": True}, x="words", y="words"),
+        node("multiply", "scaled", x="scores", y="gain"),
+        node("softmax", "y", x="scaled"),
+    ]
+    inputs = {"table": TABLE.tolist()}
+    return {"arguments": ["ids", "gain"], "inputs": inputs, "nodes": nodes, "outputs": ["y"]}
+
+
+def batch_size(reply):
+    return int(reply.headers.get("server-timing", "").partition("batch;desc=")[2] or 1)
+
+
+@pytest.fixture
+def together(pool, pids, faults, begin):
+    """Posts bodies to an op while the worker is held, and returns their replies."""
+
+    def post(op, bodies, meanwhile=lambda replies: None):
+        faults.reset()
+        faults.hold("block", *pids)
+        blocking = begin(tagged("block"))
+        faults.wait_for_start("block")
+        with ThreadPoolExecutor(len(bodies)) as threads:
+            replies = [threads.submit(pool.http.post, f"/ops/{op}", json=body) for body in bodies]
+            wait_until(
+                lambda: (
+                    pool.metric("opserve_queued_jobs")
+                    == 1 + sum(not reply.done() for reply in replies)
+                )
+            )
+            meanwhile(replies)
+            faults.release("block")
+        assert blocking.result().is_success
+        return [reply.result() for reply in replies]
+
+    return post
+
+
+def sentences(rows, seed=0, gain=0.5):
+    chance = np.random.default_rng(seed)
+    return [
+        {"inputs": {"ids": chance.integers(50, size=(n, 5)).tolist(), "gain": gain}} for n in rows
+    ]
+
+
+def until_batched(together, op, bodies):
+    """A batch's shape is planned only once it has been wanted a few times."""
+    return wait_until(lambda: max(map(batch_size, r := together(op, bodies))) > 1 and r)
+
+
+@pytest.fixture(scope="module")
+def encoders(_module_pool):
+    assert store(_module_pool, "batched", encoder_graph(), params={"batch": "true"})["batch"]
+    assert not store(_module_pool, "alone", encoder_graph())["batch"]
+
+
+@pytest.mark.usefixtures("encoders")
+@pytest.mark.parametrize("rows", [[1] * 8, [3, 1, 2, 1]], ids=str)
+def test_each_call_of_a_batch_gets_the_bits_that_it_would_alone(pool, together, rows):
+    bodies = sentences(rows) + sentences([1], gain=2.0)
+    counted = pool.metric("opserve_batched_calls_total")
+    replies = until_batched(together, "batched", bodies)
+    assert batch_size(replies[-1]) == 1  # it differs in an input that has no rows
+    assert pool.metric("opserve_batched_calls_total") > counted
+    for body, reply, alone in zip(bodies, replies, together("alone", bodies), strict=True):
+        assert (outputs_of(reply), batch_size(alone)) == (outputs_of(alone), 1)
+        words = TABLE[body["inputs"]["ids"]].astype(float)
+        powers = np.exp(words @ words.transpose(0, 2, 1) * body["inputs"]["gain"])
+        expected = powers / powers.sum(-1, keepdims=True)
+        np.testing.assert_allclose(outputs_of(reply)["y"], expected, rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.usefixtures("encoders")
+def test_a_bad_or_late_call_fails_no_other_of_its_batch(pool, together):
+    bodies = sentences([1] * 9, seed=1)
+    expected = [outputs_of(reply) for reply in until_batched(together, "batched", bodies)]
+    bodies[2]["inputs"]["ids"][0][3] = 50
+    bodies[5]["timeout"] = 0.05
+    replies = together("batched", bodies, meanwhile=lambda replies: replies[5].result())
+    assert_problem(replies.pop(5), 504, "deadline_exceeded")
+    alone = pool.http.post("/ops/batched", json=bodies[2])
+    assert (replies.pop(2).json(), alone.status_code) == (alone.json(), 422)
+    assert list(map(outputs_of, replies)) == [e for n, e in enumerate(expected) if n not in (2, 5)]
+
+
+def test_calls_whose_rows_a_batch_would_change_run_alone(pool, together):
+    """`gain` has the rows' length only by chance, and dropout draws by position."""
+    options = {"params": {"batch": "true"}}
+    scaled = node("multiply", "y", x="x", y="gain")
+    graph = {"arguments": ["x", "gain"], "nodes": [scaled], "outputs": ["y"]}
+    store(pool, "scaled", graph, **options)
+    graph = {"arguments": ["x"], "nodes": [node("dropout", "y", x="x")], "outputs": ["y"]}
+    store(pool, "noisy", graph, **options)
+    gains = [{"inputs": {"x": [[1, 2, 3, 4]], "gain": [n]}} for n in range(4)]
+    noisy = [{"inputs": {"x": [[1] * 64]}, "attrs": {"seed": 3}}] * 4
+    mask = outputs_of(pool.http.post("/ops/noisy", json=noisy[0]))
+    for _ in range(5):
+        got = [outputs_of(reply)["y"] for reply in together("scaled", gains)]
+        assert got == [[[n, 2 * n, 3 * n, 4 * n]] for n in range(4)]
+        assert [outputs_of(reply) for reply in together("noisy", noisy)] == [mask] * 4
+
+
+def test_training_goes_on_from_a_checkpoint_to_the_same_bits(pool, pids, ops, make_workspace):
+    training.put_mlp(ops)
+    batches, unsaved = training.BATCHES[:6], make_workspace()
+    with ops.workspace() as undisturbed, ops.workspace() as space:
+        training.losses(training.trainer_in(ops, undisturbed, training.loss_with_dropout), batches)
+        expected = training.bits(undisturbed.fetch())
+        trainer = training.trainer_in(ops, space, training.loss_with_dropout)
+        training.losses(trainer, batches[:3])
+        saved = space.checkpoint()
+        assert saved["checkpoint_version"] == saved["version"]
+        trainer.step(batches[3])
+        os.kill(pids[0], signal.SIGKILL)
+
+        with pytest.raises(WorkspaceGoneError) as gone:
+            trainer.step(batches[4])
+        assert gone.value.checkpoint_version == saved["version"]
+        ready_pids(pool, 1)
+        reply = pool.http.get(f"/workspaces/{space.id}")
+        assert (reply.status_code, reply.json()["checkpoint_version"]) == (410, saved["version"])
+        assert [(each["id"], each["lost"]) for each in ops.workspaces()] == [(space.id, True)]
+        for route in ("restore", "checkpoint"):
+            strangers = pool.http.post(f"/workspaces/{space.id}/{route}", headers=SECOND_KEY)
+            assert outcome(strangers) == (404, "unknown_workspace")
+            assert outcome(pool.http.post(f"/workspaces/{unsaved}/{route}"))[0] == 410
+
+        with ThreadPoolExecutor(3) as threads:
+            assert list(threads.map(lambda _: space.restore(), range(3))) == [saved] * 3
+        training.losses(trainer, batches[trainer.steps :])
+        assert training.bits(space.fetch()) == expected
+
+
+def test_a_workspace_that_is_not_lost_goes_back_only_from_a_named_version(pool, make_workspace):
+    path = f"/workspaces/{make_workspace()}"
+    assert_problem(pool.http.post(f"{path}/restore"), 422, "invalid_request", "checkpoint")
+    pool.http.post(f"{path}/tensors", json={"inputs": {"w": [1]}})
+    assert outcome(pool.http.post(f"{path}/checkpoint?if_version=0")) == (409, "version_conflict")
+    pool.http.post(f"{path}/checkpoint", content="{}", headers={"content-type": JSON})
+    pool.http.post(f"{path}/tensors", json={"inputs": {"w": [2, 3], "b": 1}})
+    assert_problem(pool.http.post(f"{path}/restore"), 409, "version_conflict", "if_version=2")
+    assert pool.http.post(f"{path}/restore?if_version=2").json()["version"] == 1
+    assert outputs_of(pool.http.get(f"{path}/tensors?encoding=list")) == {"w": [1]}

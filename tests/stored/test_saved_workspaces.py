@@ -1,0 +1,201 @@
+"""Workspaces in --state-dir, through clean stops, kills, damage and expiry."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from bench import crashes
+from opserve.workspaces.saved import SavedWorkspaces
+from opserve_client import Client, OpserveError, WorkspaceGoneError
+from tests.stored.support import outputs_of
+from tests.support.server import ROOT, Server, wait_until
+from tests.support.wire import assert_problem
+from tests.training import support as training
+from tests.training.support import bits
+
+HERE = Path(__file__).parent
+# Release 0.3.0 wrote this folder. Every later release must open it, so it is never written again.
+SAMPLE = HERE / "format_1_workspaces"
+KEYS = {"OPSERVE_API_KEYS": "sample-key,other-key"}
+TEAM_KEYS = '[search]\nkey = "any key will do"\n'
+TENSORS = {
+    **{name: np.array([[1, 0, 2]], name) for name in ("float16", "float64", "uint8", "bool")},
+    "bfloat16": np.array([-0.0, np.inf, 3], ml_dtypes.bfloat16),
+    "float32": np.float32([np.nan, 1e-45]),
+    "int32": np.int32(-7),
+    "int64": np.zeros((0, 3), np.int64),
+    "__metadata__": np.float32([5]),
+}
+
+
+def serving(state, *flags, env=KEYS):
+    return Server("--state-dir", state, "--threads", 1, *flags, env=env)
+
+
+def client(server, key="sample-key"):
+    return Client(server.url, api_key=key)
+
+
+def files_of(state, workspace_id):
+    return sorted(state.glob(f"workspaces/{workspace_id}*/*"))
+
+
+def test_the_first_formats_workspaces_open(tmp_path):
+    """One key's was saved by a clean stop. A team's was lost after its checkpoint."""
+    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    (tmp_path / "keys.toml").write_text(TEAM_KEYS)
+    with serving(state, "--keys-file", tmp_path / "keys.toml") as server:
+        with client(server) as ops:
+            (listed,) = ops.workspaces()
+            assert (listed["version"], listed["ttl"], listed["lost"]) == (2, 600, False)
+            assert bits(ops.open_workspace(listed["id"]).fetch()) == bits(TENSORS)
+        with client(server, "any key will do") as ops:
+            (listed,) = ops.workspaces()
+            with pytest.raises(WorkspaceGoneError) as gone:
+                ops.open_workspace(listed["id"])
+            assert gone.value.checkpoint_version == 1
+            assert ops.open_workspace(listed["id"], restore=True)["w"].tolist() == [1, 2]
+        assert server.http.get(
+            "/workspaces", headers={"authorization": "Bearer other-key"}
+        ).json() == {"workspaces": []}
+
+
+def test_a_clean_stop_keeps_every_workspace_and_damage_costs_only_its_own(tmp_path):
+    batches = training.BATCHES[:6]
+    with serving(tmp_path) as server, client(server) as ops:
+        training.put_mlp(ops)
+        with ops.workspace() as deleted:
+            trainer = training.trainer_in(ops, deleted, training.loss_with_dropout)
+            training.losses(trainer, batches)
+            trained = bits(deleted.fetch())
+            deleted.checkpoint()
+        run, plain, empty, *damaged = (ops.workspace(ttl=500) for _ in range(7))
+        training.losses(training.trainer_in(ops, run, training.loss_with_dropout), batches[:3])
+        for space in (plain, *damaged):
+            space.update(TENSORS)
+        before = [space.describe() for space in (run, plain, empty)]
+        expired = ops.workspace(ttl=0.3)
+        expired.checkpoint()
+        wait_until(lambda: not files_of(tmp_path, expired.id), what="expiry")
+        assert not files_of(tmp_path, deleted.id)
+
+    flipped, cut, garbled, missing = (
+        {file.suffix: file for file in files_of(tmp_path, space.id)} for space in damaged
+    )
+    data = flipped[".safetensors"].read_bytes()
+    flipped[".safetensors"].write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    cut[".safetensors"].write_bytes(data[:20])
+    garbled[".json"].write_text("{")
+    missing[".json"].unlink()
+
+    with serving(tmp_path, "--cpu-workers", 2) as server, client(server) as ops:
+        for described in before:
+            now = ops.open_workspace(described["id"]).describe()
+            assert now == {**described, "checkpoint_version": described["version"]}
+        assert bits(ops.open_workspace(plain.id).fetch()) == bits(TENSORS)
+        run = ops.open_workspace(run.id)
+        training.losses(training.trainer_in(ops, run, training.loss_with_dropout), batches[3:])
+        assert bits(run.fetch()) == trained
+        for space in damaged:
+            reply = server.http.get(f"/workspaces/{space.id}")
+            assert_problem(reply, 410, "workspace_lost", "damaged")
+            assert str(tmp_path) not in reply.text
+            assert server.wait_for_log(f"damaged/{space.id}")["level"] == "error"
+            assert list((tmp_path / "damaged" / space.id).iterdir())
+        for space in (deleted, expired):
+            assert_problem(server.http.get(f"/workspaces/{space.id}"), 404, "unknown_workspace")
+
+
+@pytest.mark.slow
+def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_path):
+    with serving(tmp_path) as server, client(server) as ops:
+        kept, deleted = ops.workspace(), ops.workspace()
+        kept["w"] = [1]
+    with serving(tmp_path) as server, client(server) as ops:
+        ops.open_workspace(kept.id)["w"] = [2]
+        unsaved, brief = ops.workspace(), ops.workspace(ttl=2)
+        brief.checkpoint()
+        server.process.kill()
+    with serving(tmp_path) as server, client(server) as ops:
+        lost = server.http.get(f"/workspaces/{kept.id}")
+        assert (lost.status_code, lost.json()["checkpoint_version"]) == (410, 1)
+        lost = server.http.get(f"/workspaces/{unsaved.id}")
+        assert (lost.status_code, "checkpoint_version" in lost.json()) == (410, False)
+        assert ops.open_workspace(kept.id, restore=True)["w"] == [1]
+        assert server.http.delete(f"/workspaces/{deleted.id}").status_code == 204
+        assert server.http.delete(f"/workspaces/{unsaved.id}").status_code == 410
+        wait_until(lambda: os.listdir(tmp_path / "workspaces") == [kept.id], what="expiry")
+
+
+@pytest.mark.slow
+def test_a_workspace_that_no_longer_fits_stays_on_disk(tmp_path):
+    with serving(tmp_path) as server, client(server) as ops:
+        space = ops.workspace()
+        space["w"] = np.ones(1000, np.float32)
+    with serving(tmp_path, "--max-workspace-bytes", 100) as server:
+        assert_problem(server.http.get(f"/workspaces/{space.id}"), 507, "out_of_memory")
+        server.wait_for_log("stays on disk")
+    with serving(tmp_path) as server, client(server) as ops:
+        assert ops.open_workspace(space.id)["w"].sum() == 1000
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_the_disk_refuses_keeps_the_last_one(tmp_path):
+    limit = "import os, resource as r, sys; r.setrlimit(r.RLIMIT_FSIZE, (1 << 20, 1 << 20)); "
+    prefix = [sys.executable, "-c", limit + "os.execv(sys.argv[1], sys.argv[1:])"]
+    with Server("--state-dir", tmp_path, prefix=prefix) as server, Client(server.url) as ops:
+        space = ops.workspace()
+        space["w"] = [1]
+        space.checkpoint()
+        for name in "abc":
+            space[name] = np.ones(1 << 19, np.uint8)
+        with pytest.raises(OpserveError, match="disk is full") as error:
+            space.checkpoint()
+        assert (error.value.status, len(files_of(tmp_path, space.id))) == (507, 2)
+        server.process.terminate()
+        server.process.wait()
+        assert "was not saved" in server.log
+    with serving(tmp_path, env={}) as server:
+        assert server.http.post(f"/workspaces/{space.id}/restore").json()["version"] == 1
+        reply = server.http.get(f"/workspaces/{space.id}/tensors?encoding=list")
+        assert outputs_of(reply) == {"w": [1]}
+
+
+@pytest.mark.slow
+def test_a_kill_before_any_change_to_a_file_leaves_a_whole_checkpoint(tmp_path):
+    state, copies = tmp_path / "state", tmp_path / "copies"
+    path = os.pathsep.join([str(HERE / "site"), str(ROOT)])
+    watching = {"WATCHED_FOLDER": str(state), "COPIES_FOLDER": str(copies), "PYTHONPATH": path}
+    with serving(state, env=watching) as server, Client(server.url) as ops:
+        space = ops.workspace()
+        for version in (1, 2, 3):
+            space.update({"a": [version] * 3, "b": [version]})
+            space.checkpoint()
+        server.http.delete(f"/workspaces/{space.id}")
+    versions = []
+    for copy in sorted(copies.iterdir()):
+        saved = SavedWorkspaces(copy)
+        assert saved.clear_unfinished() == []
+        if (record := saved.read(space.id)) and record.checkpoint:
+            saved.clear_leftovers(space.id, record.home)
+            written = json.loads((copy / "workspaces" / space.id / "record.json").read_text())
+            versions.append(version := written["checkpoint"]["version"])
+            (file,) = copy.glob("workspaces/*/*.safetensors")
+            tensors = safetensors.numpy.load_file(file)
+            assert (tensors["a"].tolist(), tensors["b"].tolist()) == ([version] * 3, [version])
+            assert saved.open(space.id, record.home)[0].version == version
+    assert (sorted(versions), set(versions)) == (versions, {1, 2, 3})
+
+
+@pytest.mark.slow
+def test_kills_at_random_moments_lose_nothing_that_was_acknowledged(tmp_path):
+    counts = crashes.crash(tmp_path, kills=8, kills_a_start=4)
+    assert (counts["kills"], counts["wrong"], counts["stray"]) == (8, 0, 0)
+    assert counts["writes"] > 3
