@@ -19,7 +19,6 @@ from opserve_kernels.ir.formula.special import (
     capped_size,
     exp2_of_product,
     normal_tail,
-    reciprocal,
 )
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
@@ -46,7 +45,7 @@ def _logistic_tail(x: Expr) -> tuple[Expr, Expr, Expr]:
     """a, and two factors of sigmoid(-2u): sigmoid(2u), and exp(-2u)."""
     a = capped_size(x, LOGISTIC_CAP)
     decay = exp2_of_product(a, fma(a * a, -LOG2_E * CUBIC, -LOG2_E * LINEAR))
-    return a, reciprocal(decay + 1), decay
+    return a, 1 / (decay + 1), decay
 
 
 def _value(x: Expr, a: Expr, ratio: Expr, decay: Expr) -> Expr:

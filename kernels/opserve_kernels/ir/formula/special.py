@@ -1,4 +1,4 @@
-"""exp, the reciprocal and the normal tail on limited ranges, which makes them quick. They are
+"""exp and the normal tail on limited ranges, which makes them quick. They are
 written in primitives, so that every back end gives the same bits."""
 
 import math
@@ -42,18 +42,6 @@ def exp_of_negative(x: Expr) -> Expr:
     return polynomial(rest * LOG2_E, EXP2[x.dtype]) * power
 
 
-def reciprocal(x: Expr) -> Expr:
-    """1/x for 1 ≤ x ≤ 2¹⁰⁰, within one unit in the last place."""
-    if x.dtype == "float64":
-        return x.constant(1) / x
-    # A GPU's IEEE division is a long subroutine. Negating the exponent field is right to 5%,
-    # a third-order step makes that 1.3e-4, and a Newton step 1.7e-8.
-    guess = (0x7EF311C7 - x.reinterpret()).reinterpret()
-    error = fma(-x, guess, 1)
-    guess = fma(guess, fma(error, error, error), guess)
-    return fma(guess, fma(-x, guess, 1), guess)
-
-
 def capped_size(x: Expr, caps: dict[str, float]) -> Expr:
     return select(abs(x) > caps[x.dtype], caps[x.dtype], abs(x))  # NaN passes through
 
@@ -61,5 +49,5 @@ def capped_size(x: Expr, caps: dict[str, float]) -> Expr:
 def normal_tail(x: Expr) -> tuple[Expr, Expr, Expr]:
     """a = |x|, and two factors of Φ(-a): a slowly varying ratio, and exp(-a²/2)."""
     a = capped_size(x, NORMAL_CAP)
-    t = reciprocal(fma(a, TAIL_SLOPE[x.dtype], 1))
+    t = 1 / fma(a, TAIL_SLOPE[x.dtype], 1)
     return a, t * polynomial(t, TAIL[x.dtype]), exp2_of_product(a * a, -LOG2_E / 2)
