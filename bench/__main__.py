@@ -1,7 +1,7 @@
-"""Run benchmarks, print their tables, and put them in docs/performance.md.
+"""Run benchmarks, print each figure beside its target, and put the figures in docs/performance.md.
 
 make bench                  # the sections that measure speed
-make bench ARGS="sharing crashes kills soak limits abuse"
+make bench ARGS="crashes kills soak limits abuse"
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:8]
+        "sections", nargs="*", metavar="|".join(SECTIONS), default=list(SECTIONS)[:9]
     )
     names = parser.parse_args().sections
     if unknown := set(names) - SECTIONS.keys():
@@ -61,7 +61,7 @@ def main() -> int:
         report = SECTIONS[name]()
         print(f"\n## {name}\n\n{report}", flush=True)
         marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-        PAGE.write_text(marked.sub(rf"\g<1>{report}\n\g<2>", PAGE.read_text()))
+        PAGE.write_text(marked.sub(rf"\g<1>{report.for_the_page()}\n\g<2>", PAGE.read_text()))
         all_met &= all(target.is_met for target in report.targets)
     return 0 if all_met else 1
 

@@ -93,9 +93,11 @@ def _elementwise_targets(results: Results) -> list[Target]:
         if case.op in MEMORY_BOUND and case.sizes[0] == LARGE
     ]
     random = _leads(results, ("dropout", "rrelu"), LARGE)
+    gelus = _leads(results, ("gelu", "gelu_grad"), LARGE)
     targets = [
         at_least("4 Mi elements: speed over the best peer, geometric mean", 2.5, _mean(leads)),
         at_least("the same, at worst", 1, *min(leads)),
+        at_least("gelu and gelu_grad: the same, at worst", 1.2, *min(gelus)),
         at_least("dropout and rrelu: the same, at worst", 5, *min(random)),
         at_most(
             "label_smooth and three gradients: time over a copy's, at worst", 1.25, *max(over_copy)
@@ -127,7 +129,7 @@ def _product_targets(results: Results) -> list[Target]:
     ]
     leads = _leads(results, ("mul", "mul_grad"), None)
     return [
-        at_least("mul and mul_grad: speed over the best peer, at worst", 0.91, *min(leads)),
+        at_least("mul and mul_grad: speed over the best peer, at worst", 0.95, *min(leads)),
         at_most(
             "16-bit mul and mul_grad: time over our float32, at worst", 1.3, *max(over_float32)
         ),

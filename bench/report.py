@@ -60,6 +60,7 @@ class Target(NamedTuple):
     wanted: str
     measured: str
     is_met: bool
+    is_in_a_table: bool = False  # so the page need not give its figure again
 
 
 def at_least(what: str, bound: float, measured: Ratio | float, note: str = "") -> Target:
@@ -85,3 +86,9 @@ class Report(NamedTuple):
     def __str__(self) -> str:
         rows = [(*target[:3], "met" if target.is_met else "**missed**") for target in self.targets]
         return "\n\n".join([table(("what", "target", "measured", "result"), rows), *self.tables])
+
+    def for_the_page(self) -> str:
+        """The figures, without their targets."""
+        rows = [(each.what, each.measured) for each in self.targets if not each.is_in_a_table]
+        summary = [table(("what", "measured"), rows)] if rows else []
+        return "\n\n".join([*summary, *self.tables])

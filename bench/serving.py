@@ -131,7 +131,7 @@ def _other_models(race: _Race) -> tuple[list[Target], dict[str, Times]]:
         lead = _lead(results[title], PEERS[0])
         targets.append(at_least(f"{title}: speed over {PEERS[0]}", round(bound, 3), lead))
         race.ops.delete(name)
-    return targets, results
+    return [target._replace(is_in_a_table=True) for target in targets], results
 
 
 def _one_product(file: Path, terms: int, columns: int) -> None:
@@ -156,9 +156,8 @@ def _resident_products(race: _Race) -> tuple[list[Target], dict[str, Times]]:
         title = f"a stored product, {rows}×{terms}×{columns}"
         results[title] = times = race.time("product", dict.fromkeys(PEERS[:2], file), {"x": x})
         leads.append((_lead(times, fastest(times, "opserve") or ""), f"{rows} rows"))
-    return [
-        at_least("stored products: speed over the best peer, at worst", 1.1, *min(leads))
-    ], results
+    target = at_least("stored products: speed over the best peer, at worst", 1.1, *min(leads))
+    return [target._replace(is_in_a_table=True)], results
 
 
 def measure() -> Report:
