@@ -29,7 +29,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _AsBits:
-    """NumPy's DLPack reader knows no bfloat16, so this relabels it as uint16."""
+    """Wraps a bfloat16 tensor so that DLPack reports it as uint16, since NumPy lacks bfloat16."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -37,7 +37,8 @@ class _AsBits:
 
     def __dlpack__(self, **options: object) -> Any:
         capsule = self._tensor.__dlpack__(**options)
-        if (name := _capsule_name(capsule)) in _CODE_OFFSETS:  # NumPy refuses any other
+        # NumPy itself refuses any other capsule
+        if (name := _capsule_name(capsule)) in _CODE_OFFSETS:
             address = _capsule_pointer(capsule, name) + _CODE_OFFSETS[name]
             code = ctypes.c_uint8.from_address(address)
             if code.value == _DLPACK_BFLOAT:
@@ -62,12 +63,12 @@ def _as_numpy(value: Any) -> Array:
 def _from_column(name: str, column: Any) -> Array:
     try:
         return read_column(pa.field(name, column.type), column)
-    except WireError as error:  # what follows its semicolon is advice about HTTP
+    except WireError as error:  # drop the advice about HTTP after the semicolon
         raise invalid(str(error).partition(";")[0]) from None
 
 
 def _as_numbers(name: str, value: Any) -> Array:
-    """NumPy sees decimals, nullable numbers and columns of lists as objects. Arrow reads them."""
+    """Read decimals, nullable numbers and list columns with Arrow. NumPy sees only objects."""
     if isinstance(value, pa.Array | pa.ChunkedArray) and not pa.types.is_primitive(value.type):
         return _from_column(name, value if hasattr(value, "chunks") else pa.chunked_array([value]))
     array = _as_numpy(value)
@@ -90,14 +91,14 @@ def _is_plain_numbers(value: Any) -> bool:
 
 
 def refuse_several(name: str, value: object) -> None:
-    """An op's several outputs are a tuple, which NumPy would stack into one plausible tensor."""
+    """Refuse an op's tuple of outputs, which NumPy would silently stack into one tensor."""
     if isinstance(value, tuple) and type(value).__module__ == _methods.__name__:
         choices = " or ".join(f".{field}" for field in getattr(value, "_fields", ()))
         raise invalid(f"{name}: expected one tensor, got an op's outputs; pick {choices}")
 
 
 def refuse_lookalikes(name: str, value: object) -> None:
-    """Refuse what is easily passed in a tensor's place, alone or in a list."""
+    """Refuse objects that are often passed by mistake for a tensor, alone or in a list."""
     refuse_several(name, value)
     if isinstance(value, list | tuple):
         if value and type(value[0]) not in (int, float):
@@ -118,7 +119,7 @@ def is_widened(dtype: np.dtype[Any]) -> bool:
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    """Arrays come back contiguous and little-endian. Python numbers stay without a dtype."""
+    """Convert to a contiguous, little-endian array. Python numbers stay without a dtype."""
     if type(value) is float and math.isfinite(value):  # a graph may have hundreds of these
         return BareList([value], ())
     if type(value) is not np.ndarray:
@@ -147,13 +148,13 @@ def as_tensors(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def check_by_name(subject: str, given: object) -> None:
-    """For an argument that maps names to tensors or attributes."""
+    """Check an argument that should map names to tensors or attributes."""
     if not hasattr(given, "items"):
         raise invalid(f"{subject}: expected a dict of them by name, got {type(given).__name__}")
 
 
 def as_attr(name: str, value: Any) -> Any:
-    """A form that JSON carries whole: it has no NaN, and some readers no integer past 2⁶⁴."""
+    """Convert an attribute to a form that survives JSON, which lacks NaN and huge integers."""
     if value is None or type(value) in (bool, str):
         return value
     if isinstance(value, Placeholder):

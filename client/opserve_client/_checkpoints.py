@@ -25,7 +25,7 @@ _STORED: dict[str, np.dtype[Any]] = {
 
 
 class Checkpoint:
-    """Tensors are read on demand. Anything wrong with the contents raises ValueError."""
+    """An open checkpoint. Tensors are read on demand, and bad contents raise ValueError."""
 
     def __init__(self, path: Path) -> None:
         self.metadata: dict[str, str] = {}
@@ -55,7 +55,7 @@ class Checkpoint:
             except ValueError as error:
                 raise ValueError(f"its shard {shard}: {error}") from None
             shards[shard] = file, set(file.keys())
-        for name, shard in homes.items():  # the index decides between shards that share a name
+        for name, shard in homes.items():  # if two shards share a name, the index decides
             self._files[name], held = shards[shard]
             if name not in held:
                 raise ValueError(f"{label(name)}: expected it in {shard}, as the index says")
@@ -105,5 +105,5 @@ def save(path: Path, tensors: dict[str, Array], metadata: Mapping[str, str]) -> 
             safetensors.numpy.save_file(tensors, scratch, dict(metadata) or None)
     except safetensors.SafetensorError as error:
         raise OSError(f"{path}: cannot write it: {error}") from None
-    except OSError as error:  # it would name the scratch file
+    except OSError as error:  # its message would name the temporary file
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -1,4 +1,4 @@
-"""The two clients. They differ only in how they wait."""
+"""The sync and async clients. They differ only in how they wait for a reply."""
 
 import asyncio
 import os

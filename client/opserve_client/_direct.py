@@ -1,7 +1,7 @@
-"""Plain HTTP that sends tensors from where they lie, and reads replies into their place.
+"""A plain HTTP transport that sends and receives tensors without copying them.
 
 httpx's own transport copies a body several times in each direction, 64 KiB at a time, which takes
-longer than the rest of a large call together. It still serves TLS, proxies and asyncio.
+longer than the rest of a large call together. httpx is still used for TLS, proxies and asyncio.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _STATUS_LINE = re.compile(r"(HTTP/1\.[01])\s+([0-9]{3})")
 
 
 class DirectReply(http.client.HTTPResponse):
-    """http.client reads the body. Its parser of headers is email's, and slower than a call."""
+    """A reply whose headers are parsed here, since http.client's parser is slow."""
 
     def begin(self) -> None:
         self._room = _MAX_HEAD_BYTES
@@ -87,7 +87,7 @@ class DirectTransport:
                 connection.close()
 
     def _connect(self, timeout: float) -> socket.socket:
-        if self._pid != os.getpid():  # after a fork, they would read each other's replies
+        if self._pid != os.getpid():  # a forked child must not share its parent's sockets
             self.close()
             self._pid = os.getpid()
         with contextlib.suppress(IndexError):
@@ -110,7 +110,7 @@ class DirectTransport:
 
 
 def _is_open(connection: socket.socket) -> bool:
-    """An idle connection has something to read only once the server has closed it."""
+    """Whether an idle connection is still open. It is readable only if the server closed it."""
     connection.settimeout(0)
     try:
         connection.recv(1)

@@ -3,7 +3,7 @@ from typing import Any
 
 
 class OpserveError(Exception):
-    """Every failure of a call. `status` is the HTTP status, or None if no reply came."""
+    """The base of all the SDK's errors. `status` is the HTTP status, or None if no reply came."""
 
     def __init__(
         self, detail: str, code: str, status: int | None = None, request_id: str | None = None
@@ -83,5 +83,5 @@ def from_problem(problem: Mapping[str, Any], status: int, request_id: str) -> Op
 
 
 def invalid(detail: str) -> InvalidRequestError:
-    """A call that is refused before it is sent, as the service would have refused it."""
+    """The error for a call that the SDK refuses before sending, as the service would have."""
     return InvalidRequestError(detail, "invalid_request", 422)

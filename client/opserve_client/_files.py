@@ -1,4 +1,4 @@
-"""What every reader and writer of files needs, whatever the format."""
+"""Helpers for reading and writing files of any format."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in each large file's place."""
+    """Refuse the short text file that a clone without Git LFS has in a large file's place."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError("it is a Git LFS pointer; fetch the real file with `git lfs pull`")
@@ -18,8 +18,11 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file, in a folder of its own, which becomes `path` only if all goes well. It gets
-    the mode of the file that it replaces, or of any new file, whatever its writer sets."""
+    """Write a file atomically: yield a temporary path, and rename it to `path` on success.
+
+    The file gets the mode of the one that it replaces, or else the default mode, whatever mode its
+    writer sets.
+    """
     target = path.resolve()
     if target.exists() and not target.is_file():  # a device or a pipe would be replaced by a file
         raise OSError(errno.EINVAL, "it is not a regular file", str(path))

@@ -16,7 +16,7 @@ from opserve_client.wire.message import BareList, Ref, quote
 
 _GRAD = "@GRAD"
 _FIXED = (type(None), bool, int, float, str)
-# As with an operator, a number beside a tensor takes that tensor's dtype in these.
+# In these ops, as with an operator, a plain number takes the dtype of the tensor beside it.
 _CHOOSING = ("where", "maximum", "minimum")
 
 
@@ -92,7 +92,7 @@ class Graph(GraphMethods):
             self._add_constant("gradients: upstream", start + _GRAD, upstream)
         self._backward = start
         self._gradients += [name + _GRAD for name in names]
-        # The start's own gradient is the upstream, so those two may share a name.
+        # The gradient of `of` with respect to itself is `upstream`, so the two may share a name.
         return [
             Value(name + _GRAD, self) if name == start else self._named(name + _GRAD, "a gradient")
             for name in names
@@ -112,7 +112,7 @@ class Graph(GraphMethods):
         self._keep_if = self._own_name("keep_if", condition)
 
     def _named(self, name: str, kind: str) -> Value:
-        """The service knows a value only by its name, so one of two namesakes would be ignored."""
+        """Claim a value's name. The service knows values only by name, so it must be unique."""
         if not isinstance(name, str):
             raise invalid(f"expected a string to name {kind}, got {type(name).__name__}")
         if (first := self._kinds.setdefault(name, kind)) != kind:

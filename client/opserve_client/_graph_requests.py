@@ -52,7 +52,7 @@ def stored_form(graph: Graph) -> tuple[dict[str, TensorLike], dict[str, Any]]:
 
 
 class GraphRun:
-    """One run's request, and the renaming of its reply."""
+    """Builds the request for one run of a graph, and gives the reply's outputs their names."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ def _check_arguments(graph: object, inputs: Mapping[str, object] | None, attrs: 
         if given is not None:
             check_by_name(subject, given)
     for name, value in (inputs or {}).items():
-        if value is None:  # it would be left out, and a stored namesake read in its place
+        if value is None:  # otherwise a workspace tensor of the same name would be read instead
             raise invalid(f"{name}: expected a tensor, got None")
 
 

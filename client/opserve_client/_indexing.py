@@ -47,7 +47,7 @@ def _is_tensor(item: object) -> bool:
 
 
 def _is_mask(item: object) -> bool:
-    """The service would read a list of bools as the indices 0 and 1."""
+    """Whether an index is a list of bools, which the service would read as 0s and 1s."""
     while isinstance(item, list | tuple) and item:
         item = item[0]
     return isinstance(item, bool) or getattr(item, "dtype", None) == np.bool_
@@ -73,7 +73,7 @@ def _with_axes(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def _slicing(items: Sequence[tuple[int, Any]]) -> Node:
-    """It names every indexed axis, so that the service refuses an index that has too many."""
+    """A slice node. It lists every indexed axis, so the service refuses too many indices."""
     attrs: dict[str, list[int]] = {"axes": [], "starts": [], "ends": [], "strides": []}
     for axis, item in items:
         if item is not None:

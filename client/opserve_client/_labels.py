@@ -1,4 +1,4 @@
-"""A node's label, by which errors and profiles name the user's own line."""
+"""Label each node with the user's file and line, for errors and profiles."""
 
 import os
 import sys

@@ -48,7 +48,7 @@ def listing(graph: "Graph", specs: Mapping[str, object]) -> str:
 
 
 def _arguments(node: Mapping[str, Any], inputs: Mapping[str, str]) -> str:
-    """As a call of the op's method would have them, less the attributes at their defaults."""
+    """A node's arguments as they would be written in a call, without default attributes."""
     method = vars(_Methods).get(node["op"])
     parameters = inspect.signature(method).parameters if inspect.isfunction(method) else {}
     is_in_order = list(inputs) == list(parameters)[1 : len(inputs) + 1] or node["op"] == "concat"

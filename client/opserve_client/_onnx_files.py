@@ -1,4 +1,4 @@
-"""Read an ONNX file as one message, with whatever tensors it keeps in files beside it."""
+"""Read an ONNX file and its external data files into one protobuf message."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from opserve_client._errors import invalid
 from opserve_client._files import refuse_lfs_pointer
 from opserve_client.wire.message import quote
 
-# Every tensor that lies outside has this key: protobuf's tag for field 1, its length, and the word.
+# Every tensor with external data has this key: protobuf's tag for field 1, a length, and the word.
 _EXTERNAL_KEY = b"\x0a\x08location"
 _MOST_BYTES = 2**31 - 1  # in one protobuf message
 
@@ -52,8 +52,11 @@ def _tensors_in(graph: Any) -> Iterator[Any]:
 
 
 def _read_external(name: str, place: dict[str, str], folder: Path, room: int) -> bytes:
-    """The Hugging Face cache keeps every file as a symbolic link to another folder, which onnx's
-    own loader refuses. So links are followed, and only the location's spelling is confined."""
+    """Read a tensor's external data, whose path must be spelled inside the model's folder.
+
+    Symbolic links are followed, unlike in onnx's own loader, because the Hugging Face cache keeps
+    every file as a link to another folder.
+    """
     location = PurePosixPath(place.get("location", "").replace("\\", "/"))
     if location.is_absolute() or ".." in location.parts or ":" in str(location):
         raise ValueError(

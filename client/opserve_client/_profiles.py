@@ -50,7 +50,7 @@ class Profile(list[Kernel]):
 
 
 def _described(nodes: list[str]) -> str:
-    """A node inside a model is named with the path to it, which is given only the first time."""
+    """Describe a kernel's nodes. The path to a node inside a model is given only once."""
     shown, path = [], None
     for node in nodes[:_MOST_NODES]:
         outer, _, last = node.rpartition(": ")

@@ -1,5 +1,8 @@
-"""All that the sync and async clients share: what to send, when to send it again, and what the
-reply means. A flow is a generator that yields each request or pause, and does no I/O itself."""
+"""The logic that the sync and async clients share: requests, retries and reading replies.
+
+It is written as flows. A flow is a generator that yields each request to send, or a number of
+seconds to sleep, and does no I/O itself. Each client runs flows with its own transport.
+"""
 
 import functools
 import random
@@ -38,7 +41,7 @@ Format = Literal["arrow", "json"]
 
 MAX_SERVER_TIMEOUT = 600
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
-# The service's own 504 should come first, since it says more than a silence does.
+# Wait a little past the timeout, since the service's own 504 says more than a local timeout.
 _GRACE_SECONDS = 2
 _LONGEST_TIMEOUT = 1e6  # stands for infinity, which a socket does not take
 _TIMING = re.compile(r"(\w+);dur=(\d+\.?\d*)")
@@ -68,13 +71,13 @@ class Ask(NamedTuple):
     tensors: Mapping[str, Tensor] | None = None
     fields: Mapping[str, Any] = {}
     timeout: float | None = None
-    can_repeat: bool = True  # whether it may be sent again when it may already have been done
+    can_repeat: bool = True  # whether it is safe to retry after it may have taken effect
     file: memoryview | None = None  # an ONNX file, which is the whole body
 
 
 @dataclass
 class Attempts:
-    """What is known of one request across its tries."""
+    """The state of one request across its retries."""
 
     request_id: str
     timeout: float
@@ -133,7 +136,8 @@ class Session:
         # A body with no arrays is quicker to write and to read as JSON.
         accept = JSON if ask.fields.get("outputs") == [] else self._media_type
         headers = {"accept": accept, "x-request-id": attempts.request_id}
-        # Whole seconds once a retry has used some up, so that like calls have like headers.
+        # Retries round the remaining time to whole seconds, so that similar calls have identical
+        # headers and hit the service's cache.
         timeout = min(attempts.timeout, max(1, round(attempts.deadline - time.monotonic() + 0.5)))
         waiting = {"timeout": min(timeout, MAX_SERVER_TIMEOUT)}
         body, query = None, {**ask.query, **waiting}
@@ -220,7 +224,7 @@ def _encode(media_type: str, tensors: Mapping[str, Tensor], fields: Mapping[str,
 
 
 def _pause(retry: int, outcome: Response | Exception) -> float:
-    """Jittered, so that callers who were refused together do not return together."""
+    """The delay before a retry. It has jitter, so refused callers do not all retry together."""
     asked = outcome.headers.get("retry-after", "") if isinstance(outcome, Response) else ""
     backoff = min(LONGEST_PAUSE, FIRST_PAUSE * 2.0**retry) * random.uniform(0.5, 1.5)
     return backoff + (int(asked) if asked.isdecimal() else 0)

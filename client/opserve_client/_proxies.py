@@ -24,7 +24,7 @@ def proxy_for(url: httpx.URL) -> str | None:
 
 
 def _covers(entry: str, url: httpx.URL) -> bool:
-    """An entry is `*`, an address, a network, or a domain with any of its subdomains."""
+    """Whether a NO_PROXY entry matches. It is `*`, an address, a network or a domain."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False)
     domain = entry.lower().rpartition("://")[2].lstrip("*.").strip("/")
@@ -33,5 +33,5 @@ def _covers(entry: str, url: httpx.URL) -> bool:
 
 
 def without_password(proxy: str) -> str:
-    """For messages. A proxy that is named in one may be too malformed to parse."""
+    """A URL with its password hidden, for messages. The URL may be too malformed to parse."""
     return re.sub(r"://.*@", "://", proxy)

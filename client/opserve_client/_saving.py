@@ -48,7 +48,7 @@ def save(
 def _snapshot(
     workspace: WorkspaceFlows, sizes: Mapping[str, int], version: int, chosen: list[str] | None
 ) -> Flow[dict[str, Array]]:
-    """The chosen tensors, or with None every one, as they all were at one moment."""
+    """Read the chosen tensors, or all with None, from a single version of the workspace."""
     tensors: dict[str, Array] = {}
 
     def fetch(names: list[str]) -> Flow[None]:
@@ -99,7 +99,7 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _in_batches(sizes: Mapping[str, int], move: Callable[[list[str]], Flow[None]]) -> Flow[None]:
-    """The service's limits are not known here, so a batch that it finds too large is halved."""
+    """Transfer in batches, halving any that the service finds too large."""
     batches = deque([list(sizes)] if sum(sizes.values()) <= BATCH_BYTES else _batches(sizes))
     while batches:
         names = batches.popleft()

@@ -16,7 +16,7 @@ Source = Graph | bytes | bytearray | memoryview | str | os.PathLike[str]
 
 
 def read_source(source: Source) -> Graph | memoryview:
-    """The one step that reads files."""
+    """Read the source of an op. This is the only step that touches files."""
     if isinstance(source, str | os.PathLike):
         return memoryview(read_onnx(Path(source)))
     if isinstance(source, bytes | bytearray | memoryview):
@@ -42,7 +42,7 @@ def put(
     else:
         ask = Ask("PUT", op_path(name), timeout=timeout, file=source)
     ask = ask._replace(query={"batch": "true"} if batch else {})
-    # A second try might undo what another caller has stored since the first.
+    # No retry, since that might overwrite what another caller has stored in between.
     response = yield from session.send(ask._replace(method="PUT", can_repeat=False))
     description: dict[str, Any] = read_json(response)
     return description
@@ -63,7 +63,8 @@ def describe_all(session: Session) -> Flow[list[dict[str, Any]]]:
 
 def weights(session: Session, name: str, names: Iterable[str] | None) -> Flow[dict[str, Array]]:
     names = [names] if isinstance(names, str) else names and list(names)
-    if names and any("," in each or each != each.strip() for each in names):  # no query can say it
+    # such a name cannot go in a query
+    if names and any("," in each or each != each.strip() for each in names):
         every = yield from weights(session, name, None)
         if every.keys() >= set(names):
             return {each: every[each] for each in names}

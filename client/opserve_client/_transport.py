@@ -36,7 +36,7 @@ class Options(NamedTuple):
         return {"accept-encoding": "identity", **key}
 
     def for_httpx(self, transport_type: Callable[..., Any]) -> dict[str, Any]:
-        """Given its own transport, an httpx client reads no proxy from the environment."""
+        """httpx's transport for a URL. Given one, httpx reads no proxy from the environment."""
         try:
             transport = transport_type(verify=self.verify, limits=_LIMITS, proxy=self.proxy)
         except (ImportError, ValueError, httpx.InvalidURL) as error:
@@ -86,7 +86,7 @@ def _build(
 
 
 def _aligned_block(nbytes: int) -> memoryview:
-    """On AMD, the kernel copies at half speed to where malloc puts a large block."""
+    """Aligned memory for a reply. On AMD, Linux copies at half speed to malloc's large blocks."""
     if nbytes <= _SMALL_BODY:
         return memoryview(bytearray(nbytes))
     block = np.empty(nbytes + 63, np.uint8)

@@ -18,8 +18,11 @@ class SupportsDLPack(Protocol):
 
 
 class Placeholder:
-    """Stands for numbers that are not in this process. NumPy and Python would treat it as one
-    opaque element and give a plausible answer, so it refuses to be computed with."""
+    """The base of objects that stand for a tensor on the service.
+
+    It refuses to be used as an array, since NumPy would treat it as one opaque element and give a
+    plausible but wrong answer.
+    """
 
     description: ClassVar[str]
     remedy: ClassVar[str]
@@ -28,7 +31,7 @@ class Placeholder:
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self!r} is {self.description}, with no numbers here; {self.remedy}")
 
-    if not TYPE_CHECKING:  # to which these would make it an array
+    if not TYPE_CHECKING:  # a type checker would take these to mean that it is an array
         __array__ = __array_function__ = _refuse
 
     def __eq__(self, other: object) -> bool:

@@ -36,7 +36,7 @@ class Value(Placeholder):
     __iter__ = None
 
     def __bool__(self) -> bool:
-        """`if bias:` asks whether there is one. `if g.equal(a, b):` asks what is not known yet."""
+        """Allow `if bias:` as a test for presence, but refuse to test a value not yet computed."""
         op, _, rest = self.name.partition(":")
         if rest and op in _CONDITIONS:
             self._refuse()
@@ -48,7 +48,7 @@ class Value(Placeholder):
     def __repr__(self) -> str:
         return f"Value(name={self.name!r})"
 
-    if not TYPE_CHECKING:  # to which this would make any attribute exist
+    if not TYPE_CHECKING:  # a type checker would take this to mean that every attribute exists
 
         def __getattr__(self, name: str) -> NoReturn:
             hint = ""
@@ -65,7 +65,7 @@ class Value(Placeholder):
         return self._node(op, {"x": self._in_own_dtype(x), "y": self._in_own_dtype(y)})
 
     def _in_own_dtype(self, operand: "Operand") -> "Operand":
-        """Only the service knows the dtype, so a number becomes a node that takes it from here."""
+        """Turn a number into a node with this value's dtype, which only the service knows."""
         if operand is None:  # a node would take it for an input that is left out
             raise invalid(f"expected a tensor or a number to go with {self!r}, got None")
         if not isinstance(operand, _NUMBERS):
@@ -184,15 +184,18 @@ Operand = Value | TensorLike
 
 
 class _Computed(Value):
-    """An operator's result. `if a - b:` can only be asking about its numbers."""
+    """An operator's result. It has no truth value, since `if a - b:` needs its numbers."""
 
     def __bool__(self) -> bool:
         self._refuse()
 
 
 class _Equality(Value):
-    """`a == b` or `a != b`. Python's lists and dicts compare values too, to find one. So this adds
-    its node only when it is used as a tensor, and its truth says whether the two are one value."""
+    """The result of `a == b` or `a != b`.
+
+    Lists and dicts also use == to find an item. So the node is added only when the result is used
+    as a tensor, and its truth value says whether `a` and `b` are the same value.
+    """
 
     _parts: tuple[Value, Any, bool]
     _line: str  # where the comparison was written, which is not where its node is added

@@ -69,7 +69,7 @@ def describe_all(session: Session) -> Flow[list[dict[str, Any]]]:
 
 
 def _restoring(path: str) -> Ask:
-    """A second try might undo what another caller has changed since the first."""
+    """A restore. It is never retried, since that might undo another caller's later change."""
     return Ask("POST", f"{path}/restore", can_repeat=False)
 
 
@@ -83,8 +83,10 @@ class WorkspaceFlows:
         self._path = f"/workspaces/{self.id}"
 
     def _change(self, ask: Ask, if_version: int | None) -> Flow[Response | None]:
-        """Every change names the version that it applies to, so a retry cannot apply it twice.
-        Returns None if the change was made and its reply was lost."""
+        """Send a change with the version that it applies to, so a retry cannot apply it twice.
+
+        Returns None if the change was made and its reply was lost.
+        """
         attempts = self._session.begin(ask)
         while True:
             version = self.version if if_version is None else if_version
@@ -97,7 +99,8 @@ class WorkspaceFlows:
                 self.version = conflict.version
                 if conflict.last_request_id == attempts.request_id:
                     return None
-                # Someone else made a change. Going on is safe only if no try of ours got through.
+                # Another caller made a change. Retrying is safe only if none of our attempts took
+                # effect.
                 if if_version is not None or attempts.may_have_run or attempts.is_late:
                     raise
             else:

@@ -37,7 +37,7 @@ class _Handle:
         return Stored(self.id, name)
 
     def _closing_errors(self, failure: object) -> contextlib.suppress:
-        """A failure to clean up must not hide the failure that ended the `with` block."""
+        """Handle errors from closing, without hiding an error that ended the `with` block."""
         return contextlib.suppress(*([OpserveError] if failure else []))
 
     def __repr__(self) -> str:

@@ -1,5 +1,8 @@
-"""The graphs that a trainer gives to a user's function. A stored op that is called in one is
-pinned, and takes the trained weights in place of its own."""
+"""The graphs that a trainer passes to the user's loss and model functions.
+
+A stored op that is called in one is pinned to a version, and is given the trained weights in place
+of its stored ones.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +16,7 @@ from opserve_client._values import Value
 
 
 class InferenceGraph(Graph):
-    """Its random ops drop nothing. With `is_merged`, the workspace has LoRA's sums."""
+    """A graph with dropout off. `is_merged` means that the workspace holds merged LoRA weights."""
 
     def __init__(self, weights: Weights, *, is_merged: bool = False) -> None:
         super().__init__()
@@ -60,8 +63,11 @@ class InferenceGraph(Graph):
 
 
 class LossGraph(InferenceGraph):
-    """Each random node gets a seed of its own. With the step count as the offset, a step then
-    draws the same masks whenever it is run. This graph notes what the loss reads and keeps."""
+    """A graph that records which workspace tensors the loss reads and keeps.
+
+    Each random node gets its own seed, and the step count is the offset. So a given step draws the
+    same masks every time that it is run.
+    """
 
     def __init__(self, weights: Weights, seed: int) -> None:
         super().__init__(weights)

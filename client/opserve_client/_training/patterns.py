@@ -10,7 +10,7 @@ Names = str | Iterable[str]
 
 
 class Patterns:
-    """Names, or patterns in a shell's style. It remembers which have matched nothing yet."""
+    """A list of names or shell-style patterns, which tracks the ones that have not matched yet."""
 
     def __init__(self, argument: str, given: Names) -> None:
         self._argument = argument
@@ -23,7 +23,7 @@ class Patterns:
         self._offered: dict[str, None] = {}
 
     def match(self, name: str, op: str | None = None, *, exactly: bool = False) -> bool:
-        """A stored op's weight answers to `name` and to `op/name`."""
+        """Whether a weight matches. A stored op's weight matches as `name` or as `op/name`."""
         spellings = [name] if op is None else [name, f"{op}/{name}"]
         self._offered[name] = None
         matching = [
@@ -37,7 +37,7 @@ class Patterns:
         return bool(matching)
 
     def check_all_matched(self, candidates: str) -> None:
-        """A misspelt pattern would otherwise train, or freeze, something else than was meant."""
+        """Refuse a pattern that matched nothing, since a typo would train the wrong weights."""
         for pattern in self._unmatched:
             raise invalid(
                 f"{self._argument}: expected a name or pattern of {candidates}, "

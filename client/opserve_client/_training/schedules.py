@@ -8,7 +8,7 @@ Schedule = Callable[[int], float]
 
 
 def warmup_then_decay(peak: float, steps: int, warmup: int = 0) -> Schedule:
-    """It rises linearly to `peak` in `warmup` steps, and falls linearly to 0 at `steps`."""
+    """A schedule that rises linearly to `peak` in `warmup` steps, and falls to 0 at `steps`."""
     if not 0 <= warmup < steps:
         raise invalid(f"warmup: expected a number from 0 to under steps, {steps}, got {warmup}")
 

@@ -17,7 +17,7 @@ _FORMAT = 1
 
 
 def optimizer_names(name: str, weight: Trained) -> tuple[str, str, str]:
-    """What AdamW updates: the weight, or a 16-bit one's float32 copy, and the two moments."""
+    """The names of what AdamW updates: the weight or its float32 copy, and the two moments."""
     updated = name if weight.dtype == wide_dtype(weight.dtype) else f"{name}.float32"
     return updated, f"{name}.moment1", f"{name}.moment2"
 
@@ -28,7 +28,7 @@ def state_names(weights: Weights) -> list[str]:
 
 
 def setup_of(weights: Weights) -> dict[str, Any]:
-    """All that must be as it was for a run's tensors to mean what they did."""
+    """The settings that must be unchanged for a saved or resumed run to be valid."""
     return {
         "format": _FORMAT,
         "ops": weights.fingerprints,
@@ -38,7 +38,7 @@ def setup_of(weights: Weights) -> dict[str, Any]:
 
 
 def first_state(weights: Weights) -> Graph:
-    """It stores all of the state at once, so that a workspace never has only a part."""
+    """A graph that stores the whole initial state in one run, so it is never half written."""
     g = Graph()
     g.keep(STEPS, g.cast(0, dtype="int64"))
     setup = np.frombuffer(orjson.dumps(setup_of(weights)), np.uint8)

@@ -114,7 +114,7 @@ class Trainer:
         self._read_steps()
 
     def _resumes(self, held: Mapping[str, Any]) -> bool:
-        """A run that never took a step is begun again, so that its settings can be corrected."""
+        """Whether to resume. A run with no steps starts afresh, so its settings can change."""
         if STEPS not in held or not (saved := self._workspace.fetch([STEPS, SETUP]))[STEPS]:
             return False
         state.check_can_resume("the workspace", saved[SETUP], self._weights)

@@ -10,7 +10,7 @@ from opserve_client._training.state import STEPS, optimizer_names
 from opserve_client._training.weights import Trained, wide_dtype
 from opserve_client._values import Value
 
-# What changes from step to step is a tensor, so that the service need not read the nodes again.
+# Values that change at each step are tensors, so the service can reuse its parsed graph.
 RATE, EXPECTED_STEPS = "trainer.rate", "trainer.expected_steps"
 LOSS, NORM = "trainer.loss", "trainer.gradient_norm"
 

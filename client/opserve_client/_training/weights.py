@@ -32,23 +32,23 @@ class Lora(NamedTuple):
 
 
 def wide_dtype(dtype: str) -> Literal["float32", "float64"]:
-    """What a weight is updated in. In 16 bits a small update would be rounded away."""
+    """The dtype that a weight is updated in. In 16 bits a small update would be rounded away."""
     return "float64" if dtype == "float64" else "float32"
 
 
 def derived_seed(seed: int, purpose: object) -> int:
-    """48 bits, which survive a JSON reader that has only doubles."""
+    """A seed of 48 bits, which survives a JSON reader that has only doubles."""
     digest = hashlib.blake2b(f"{seed} {purpose}".encode(), digest_size=6).digest()
     return int.from_bytes(digest, "little")
 
 
 def stored_name(op: str, weight: str) -> str:
-    """A workspace's names have no comma."""
+    """A weight's name in the workspace, where names may not contain commas."""
     return f"{op}/{weight}".replace(",", "%2C")
 
 
 class Weights:
-    """They are chosen while the loss is built, since that shows which ops and tensors it uses."""
+    """The weights to train. They are chosen while the loss is built, which shows what it uses."""
 
     def __init__(
         self, ops: Client, train: Names, freeze: Names, no_decay: Names, lora: Lora, seed: int
@@ -68,7 +68,7 @@ class Weights:
         self._descriptions: dict[str, dict[str, Any]] = {}
 
     def describe(self, spelling: str) -> dict[str, Any]:
-        """An op is described once, which fixes the version that is used from then on."""
+        """An op's description. It is fetched once, which fixes the version used from then on."""
         if spelling not in self._descriptions:
             description = self._ops.describe(spelling)
             self._descriptions[spelling] = self._descriptions.setdefault(
@@ -105,7 +105,9 @@ class Weights:
     def consider_stored(
         self, read: list[str], held: Mapping[str, Any], new: Mapping[str, TensorLike]
     ) -> None:
-        """`read` are the tensors that the loss reads from the workspace, which has those `held`."""
+        """Choose weights among the tensors that the loss `read`, of those that the workspace
+        `held`.
+        """
         read = [name for name in read if name not in self.trained]
         for name, tensor in new.items():
             if name not in read:

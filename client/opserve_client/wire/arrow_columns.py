@@ -77,7 +77,7 @@ def _unnest(name: str, array: Any, expansion: Expansion) -> _Chunk:
 
 
 def _has_missing_row(array: Any, picks: Picks) -> bool:
-    """A dictionary's own nulls are left for its values to judge, since a null float is NaN."""
+    """Whether a row is null. Nulls among a dictionary's values are checked later, as NaN may do."""
     if picks is not None and picks.null_count:
         return True
     if not array.null_count or encodings.is_indirect(array.type):
@@ -88,7 +88,7 @@ def _has_missing_row(array: Any, picks: Picks) -> bool:
 def _open_lists(
     name: str, array: Any, picks: Picks, expansion: Expansion
 ) -> tuple[Any, Picks, int]:
-    """The picked lists' values, the picks among those, and the length that the lists share."""
+    """Unpack one level of lists: their values, the selection among those, and their length."""
     rows = slice(None) if picks is None else encodings.integers(picks)
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
@@ -120,7 +120,7 @@ def _bits(buffer: Any, array: Any) -> Array:
 
 
 def _stored_values(leaves: Any, stored: np.dtype[Any], body: Array) -> Array:
-    """A view of `body` itself where possible, which is writable if `body` is."""
+    """The column's values, as a view of `body` where possible. That is writable if `body` is."""
     if not len(leaves):
         return np.empty(0, stored)
     buffer = leaves.buffers()[1]
@@ -144,7 +144,7 @@ def _dtypes(name: str, field: Any, leaves: Any) -> tuple[np.dtype[Any], str]:
 
 
 def column_to_array(field: Any, column: Any, body: Array, expansion: Expansion) -> Array:
-    """`column` must have been validated."""
+    """Convert a column, which must already have been validated."""
     name = label(field.name)
     arrays = [chunk for chunk in column.chunks if len(chunk)] or [pa.nulls(0, field.type)]
     chunks = [_unnest(name, array, expansion) for array in arrays]
@@ -179,7 +179,7 @@ def column_to_array(field: Any, column: Any, body: Array, expansion: Expansion) 
 
 
 def read_column(field: Any, column: Any) -> Array:
-    """A column that is in no request's body, and so is under no limit."""
+    """Convert a column that did not come in a request, and so has no size limit."""
     column.validate(full=True)
     return column_to_array(field, column, np.empty(0, np.uint8), Expansion(Memory()))
 

@@ -1,4 +1,4 @@
-"""Read a message from Arrow IPC, in the whole layout or as rows."""
+"""Read a message from Arrow IPC, in either layout: one row of whole tensors, or a table."""
 
 import contextlib
 import re
@@ -29,13 +29,16 @@ WHOLE_KEY = b"opserve"
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 MAX_HEADER_BYTES = 32 << 20  # room for a graph of the most nodes, at 512 bytes each
-# What is remembered of a header leaves out its JSON fields, and is about 200 bytes a tensor.
+# A cached header leaves out its JSON fields, and takes about 200 bytes a tensor.
 _MAX_KNOWN, _MAX_ALIKE, _MAX_KNOWN_BYTES = 128, 8, 1 << 16
 
 
 class _Known(NamedTuple):
-    """A body that was checked before. Another of the same length, whose header is the same round
-    its JSON fields, has its tensors in the same places, so pyarrow need not see it."""
+    """The cached layout of a body that has been validated.
+
+    Another body with the same length and the same header, apart from its JSON fields, has its
+    tensors at the same offsets. So pyarrow need not read it.
+    """
 
     before: bytes
     after: bytes
@@ -46,7 +49,7 @@ _known: dict[tuple[int, int], list[_Known]] = {}  # by the lengths of the header
 
 
 def _recall(header: bytes | None, length: int) -> tuple[_Known, bytes] | None:
-    """What is known of a body, and its JSON fields."""
+    """Look up a body's cached layout, and return that with the body's JSON fields."""
     if header:
         for known in _known.get((len(header), length), ()):
             if header.startswith(known.before) and header.endswith(known.after):
@@ -55,7 +58,7 @@ def _recall(header: bytes | None, length: int) -> tuple[_Known, bytes] | None:
 
 
 def is_known(body: memoryview) -> bool:
-    """Whether its header alone decides what it means, so that its tensors are quickly found."""
+    """Whether this body's header is cached, so that its tensors can be found without pyarrow."""
     return _recall(header_of(body), len(body)) is not None
 
 
@@ -119,7 +122,7 @@ def _read_table(body: memoryview, memory: Memory) -> Any:
 
 
 def _index_columns(schema: Any, memory: Memory) -> set[str]:
-    """pandas lists its index in its metadata. Other libraries drop that, and keep the columns."""
+    """The columns that hold a pandas index, according to the metadata or their names."""
     metadata, names = schema.metadata or {}, set(schema.names)
     unnamed = set(filter(_PANDAS_INDEX.fullmatch, names))
     ignored = set() if WHOLE_KEY in metadata or unnamed == names else unnamed
@@ -151,8 +154,10 @@ def header_of(body: memoryview) -> bytes | None:
 
 
 def _remember(header: bytes, raw: Array, table: Any, arrays: dict[str, Array]) -> None:
-    """Only plain, back-to-back tensors that fill the body: in anything else, such as a validity
-    bitmap or a list's offsets, the data also decides what the body means."""
+    """Cache a body's layout, if it holds only plain tensors, back to back.
+
+    With anything else, such as a validity bitmap or list offsets, the header is not enough.
+    """
     fields = table.schema.metadata[WHOLE_KEY]
     if len(header) - len(fields) > _MAX_KNOWN_BYTES:
         return

@@ -26,7 +26,7 @@ from opserve_client.wire.message import (
 ROWS_KEY = b"opserve.info"
 _MAX_KNOWN, MAX_KNOWN_COLUMNS = 512, 64
 
-# For the names, dtypes and shapes of some tensors: their schema, and their batch's metadata.
+# The encoded schema and batch metadata, cached by the tensors' names, dtypes and shapes.
 _known: dict[Hashable, tuple[Any, bytes]] = {}
 
 
@@ -95,7 +95,7 @@ def _write(batch: Any, *, as_file: bool) -> list[bytes | memoryview]:
 
 
 def is_plain(arrays: Mapping[str, Array]) -> bool:
-    """Whether `whole_head` serves for them. Arrow packs bools into bits."""
+    """Whether `whole_head` works for these tensors. It cannot for bools, which Arrow packs."""
     is_few = 0 < len(arrays) <= MAX_KNOWN_COLUMNS
     return is_few and all(array.dtype != np.bool_ for array in arrays.values())
 

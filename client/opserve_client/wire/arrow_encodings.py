@@ -1,6 +1,7 @@
 """Follow Arrow's dictionaries, runs and list views to their values, and convert its decimals.
 
-These can stand for far more data than they hold, so each step is charged before it is taken.
+These can stand for far more data than they hold, so each step's size is checked against the limits
+first.
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ _DECIMAL_TEXT_BYTES = 96
 
 
 class Expansion:
-    """What one body's encoded columns have expanded to so far, held within `memory`'s limits."""
+    """A running count of what a body's encoded columns expand to, checked against the limits."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -60,7 +61,7 @@ def picked(array: Any, picks: Picks) -> Any:
 
 
 def follow(array: Any, picks: Picks, expansion: Expansion) -> tuple[Any, Picks]:
-    """The values of a dictionary or run-end array, and the picks among them."""
+    """Decode a dictionary or run-end array: return its values, and the selection among them."""
     expansion.allow_positions(len(array if picks is None else picks))
     if pa.types.is_dictionary(array.type):
         return array.dictionary, picked(array.indices, picks).cast(pa.int64())
@@ -96,7 +97,10 @@ def plain_numbers(name: str, leaves: Any, picks: Picks, expansion: Expansion) ->
 
 
 def _through_text(decimals: Any, kind: Any) -> Any:
-    """Parsing gives the nearest float. Arrow's direct cast makes 0.3 into 0.30000000000000004."""
+    """Convert decimals through text, which gives the nearest float.
+
+    Arrow's direct cast turns 0.3 into 0.30000000000000004.
+    """
     starts = range(0, len(decimals) or 1, _DECIMALS_AT_ONCE)
     blocks = (decimals.slice(start, _DECIMALS_AT_ONCE) for start in starts)
     return pa.concat_arrays([block.cast(pa.string()).cast(kind) for block in blocks])

@@ -99,7 +99,7 @@ def _message_cost(metadata: memoryview, contents: memoryview) -> Cost:
 
 
 def with_dictionaries(costs: Iterable[Cost]) -> Iterator[Cost]:
-    """pyarrow copies a whole dictionary to add to it, and validates it again with every batch."""
+    """The cost including dictionaries, which pyarrow copies to extend and revalidates per batch."""
     sizes: dict[int, int] = {}
     total = 0
     for cost in costs:

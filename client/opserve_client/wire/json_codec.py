@@ -165,13 +165,13 @@ def _unpadded(text: memoryview) -> memoryview:
 
 
 def _ends_cleanly(digits: memoryview) -> bool:
-    """An encoder leaves the last digit's spare bits 0. That tells base64 from a word like "inf"."""
+    """Whether the last digit's spare bits are 0. That tells base64 from a word like "inf"."""
     last = digits[len(digits) - len(digits) % 4 :]
     return pybase64.b64encode(_decode_block(last)).rstrip(b"=")[-1:] == bytes(last[-1:])
 
 
 def _decode_block(digits: memoryview) -> bytes:
-    """Either alphabet. The standard one is tried first, since it needs no copy."""
+    """Decode standard or URL-safe base64. The standard form is tried first: it needs no copy."""
     padding = b"=" * (-len(digits) % 4)
     text = b"".join([digits, padding]) if padding else digits
     try:
@@ -181,7 +181,7 @@ def _decode_block(digits: memoryview) -> bytes:
 
 
 def normalised(array: Array) -> Array:
-    """NumPy misreads a bool whose byte is neither 0 nor 1."""
+    """Make every bool's byte 0 or 1, since NumPy misreads any other."""
     if array.dtype == np.bool_:
         np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
     return array

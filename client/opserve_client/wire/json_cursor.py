@@ -21,8 +21,10 @@ def _without_escaped_quotes(text: bytes) -> bytes:
 
 
 def _end_of_whole_items(text: bytes) -> int | None:
-    """`text` starts at an item of a list or object. This finds the bracket that closes that, or
-    else the comma after its last whole item."""
+    """Find where the complete items in `text` end. It starts at an item of a list or object.
+
+    That is at the closing bracket, or else at the comma after the last complete item.
+    """
     text = _without_escaped_quotes(text[: max(map(text.rfind, _MARKS)) + 1])
     places = np.frombuffer(text.translate(_IS_MARK), np.bool_).nonzero()[0]
     marks = np.frombuffer(text, np.uint8)[places]
@@ -76,7 +78,7 @@ class Cursor:
                 return
 
     def commas_ahead(self) -> Iterator[int]:
-        """How many there are in each block of the remaining text."""
+        """Count the commas in each block of the remaining text."""
         for start in range(self.position, len(self._text), BLOCK):
             yield bytes(self._text[start : start + BLOCK]).count(b",")
 

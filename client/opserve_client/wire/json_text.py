@@ -51,7 +51,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=str, 
 
 
 def _reserve_for_parsing(text: bytes, memory: Memory) -> int:
-    """Returns about how many values the text holds."""
+    """Reserve the memory that parsing will take, and return roughly how many values there are."""
     counts = {character: text.count(character) for character in _OBJECT_BYTES}
     memory.reserve(3 * len(text) + sum(_OBJECT_BYTES[c] * n for c, n in counts.items()))
     return counts[b","] + counts[b"["] + counts[b"{"]
@@ -64,8 +64,10 @@ def _values_in_list(shape: Shape) -> int:
 
 
 class _LongBody:
-    """Tensors' nested lists are flattened as they are read. Millions of small lists would stop
-    every thread each time that the garbage collector looked through them."""
+    """Parses a long body in blocks, and flattens tensors' nested lists as it reads them.
+
+    Millions of small lists would make each garbage collection pause every thread.
+    """
 
     def __init__(self, body: memoryview, memory: Memory, subject: str, key: str) -> None:
         has_mark = bytes(body[: len(codecs.BOM_UTF8)]) == codecs.BOM_UTF8
@@ -102,7 +104,7 @@ class _LongBody:
         return self._parse(self._cursor.word(), start)
 
     def _parse(self, text: bytes, start: int) -> Any:
-        """`start` is where the text lies in the body."""
+        """Parse a piece of text that begins at offset `start` of the body."""
         try:
             return _DECODER.decode(text.decode())
         except json.JSONDecodeError as error:
@@ -112,7 +114,7 @@ class _LongBody:
             raise ValueError(f"{error.reason} at byte {start + error.start}") from None
 
     def _parse_block(self, block: bytes) -> tuple[Any, int]:
-        """Its items, and about how many values they hold."""
+        """Parse a block, and return its items and roughly how many values they hold."""
         values = _reserve_for_parsing(block, self._memory)
         return self._parse(block, self._cursor.position - 1), values
 
@@ -172,7 +174,7 @@ class _LongBody:
         text, _ = self._cursor.string()
         if len(text) > MAX_STRING_BYTES:
             raise self._too_large(path, f"{MAX_STRING_BYTES} bytes in a string")
-        self._memory.reserve(4 * len(text))  # one wide character makes them all wide
+        self._memory.reserve(4 * len(text))  # one wide character makes Python use 4 bytes for each
         string: str = self._parse(b'"%s"' % text, self._cursor.position - len(text) - 2)
         return string
 

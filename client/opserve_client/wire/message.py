@@ -74,7 +74,7 @@ class Body(NamedTuple):
 
 
 class Memory:
-    """Where decoded tensors go. This one has no limits, which suits a trusted server's reply."""
+    """Allocates memory for decoded tensors. This base has no limits, and is used for replies."""
 
     max_body_bytes = sys.maxsize
     max_list_items = sys.maxsize
