@@ -20,7 +20,7 @@ class Arguments(BaseModel):
 
     @classmethod
     def parse(cls, given: Iterable[tuple[str, object]]) -> Self:
-        """Validate (name, value) pairs. A name may come twice only if both values mean the same."""
+        """Validate (name, value) pairs. A name may recur only if both values mean the same."""
         values: dict[str, object] = {}
         repeats: dict[str, list[object]] = {}
         known = cls.__pydantic_fields__

@@ -1,4 +1,4 @@
-"""A cache for things that differ much in size, as graphs of 1 to 4,096 nodes do."""
+"""A least-recently-used cache for entries that differ much in size, as graphs do."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """Drops the least recently used entries once all weigh more than its capacity."""
+    """Drops the least recently used entries once their total weight exceeds its capacity."""
 
     def __init__(self, capacity: int) -> None:
         self._room = self._capacity = capacity

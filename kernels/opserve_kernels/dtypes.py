@@ -45,7 +45,7 @@ def spec_of(array: HostArray) -> Spec:
 
 
 def address_of(array: HostArray) -> int:
-    """`array.ctypes.data` in a fifth of the time. NumPy's C ABI puts it first in the object."""
+    """`array.ctypes.data` in a fifth of the time. It is the first field in NumPy's C struct."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 

@@ -15,7 +15,7 @@ _REDUCERS = {"sum": "sums", "max": "maxima", "min": "minima"}
 
 
 class _WatchedAttrs:
-    """Stands in for an op's attributes, and notes those that are read, also by its methods."""
+    """A proxy for an op's attributes that records which are read, including by its methods."""
 
     def __init__(self, attrs: Attrs) -> None:
         self._attrs = attrs
@@ -29,7 +29,7 @@ class _WatchedAttrs:
 
 
 def _name_in_formula(kernel: Kernel, operand: int) -> str | None:
-    """What an op's own formula calls it. A primitive's names, such as `a`, would say nothing."""
+    """An argument's name in the op's own formula. A primitive's names, such as `a`, are skipped."""
     for formula, arguments, _ in kernel.stages:
         is_an_ops = getattr(formula, "__module__", "").startswith(f"{__package__}.ops.")
         if operand in arguments and is_an_ops and inspect.isfunction(formula):

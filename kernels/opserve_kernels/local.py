@@ -112,8 +112,10 @@ _attrs: Cache[tuple[list[Attrs], Hashable]] = Cache(256)
 
 
 def _parsed(op: Op, given: Mapping[str, object]) -> tuple[list[Attrs], Hashable]:
-    """Validating attributes and packing them for the kernels is a quarter of a small call. An
-    executable packs them again only if it is given another list."""
+    """Validate attributes, with a cache: that and packing them are a quarter of a small call.
+
+    An executable packs them again only if it is given another list object.
+    """
     is_plain = _PLAIN.issuperset(map(type, given.values()))
     key = (op, repr([*given.items()])) if is_plain else None  # as values, True == 1 and -0.0 == 0
     if (parsed := _attrs.get(key)) is None:
@@ -155,7 +157,7 @@ def _flat(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
 
 
 def _as_arrays(op: Op, arrays: dict[str, Any]) -> dict[str, HostArray]:
-    """Contiguous, aligned and in native byte order. Lists take the dtype that the op needs."""
+    """Convert inputs to contiguous, aligned, native-endian arrays. Lists get the op's dtype."""
     untyped = {}
     for name, value in arrays.items():
         if type(value) in _UNTYPED:
@@ -175,7 +177,7 @@ def _as_arrays(op: Op, arrays: dict[str, Any]) -> dict[str, HostArray]:
 
 
 def _refuse_lookalikes(name: str, value: object) -> None:
-    """NumPy would make a plausible array of these."""
+    """Refuse objects that are not tensors, but that NumPy would silently convert."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.getmask(value).any():
         raise OpError(f"{name}: the array has masked elements; give them a value with .filled()")
     if type(value).__module__ == "opserve_client._methods":

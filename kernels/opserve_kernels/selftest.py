@@ -1,4 +1,4 @@
-"""Check a back end against answers worked out without it."""
+"""Check a back end against known answers."""
 
 import math
 from collections.abc import Iterator
@@ -46,8 +46,10 @@ def compare_ops(backend: Backend, peer: Backend, ops: Registry) -> Iterator[tupl
 
 
 def _run_long_example(backend: Backend, op: Op, dtype: str) -> dict[str, HostArray]:
-    """The inputs are repeated along their first axis, if the op's shape rule allows that.
-    Weights are not: a convolution's work would grow with the square of the length."""
+    """Run an op's example with its inputs repeated along the first axis, if the op allows that.
+
+    Weights are not repeated, or a convolution's work would grow with the square of the length.
+    """
     inputs, attrs = example_inputs(op, dtype), example_attrs(op, dtype)
     with suppress(OpError):
         long = {

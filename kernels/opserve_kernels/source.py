@@ -29,7 +29,7 @@ OTHER_TASKS: dict[type, str] = {
 
 
 def example_dtypes(op: Op) -> tuple[str, ...]:
-    """The floats that an op takes, or if it takes none, makes."""
+    """The float dtypes that an op takes or, if it has no float input, returns."""
     taken = (declared.dtypes for declared in op.inputs.values() if declared.is_float)
     return tuple(dtype for dtype in next(taken, FLOATS) if dtype in FLOATS)
 
@@ -44,14 +44,14 @@ def example_inputs(op: Op, dtype: str) -> dict[str, HostArray]:
 
 
 def example_attrs(op: Op, dtype: str) -> dict[str, object]:
-    """An op with no float input makes the dtype that its attribute of that name says."""
+    """The example's attributes. An op with no float input gets the dtype as an attribute."""
     has_floats = any(declared.is_float for declared in op.inputs.values())
     makes = {"dtype": dtype} if "dtype" in op.attrs.model_fields and not has_floats else {}
     return {**op.example_attrs, **makes}
 
 
 def parse_example_attrs(op: Op, dtype: str, given: Iterable[tuple[str, object]] = ()) -> Attrs:
-    """Those of the op's example, except where others are given."""
+    """Validate the example's attributes, with any that are given in their place."""
     given = list(given)
     replaced = {op.attrs.legacy_names.get(name, name) for name, _ in given}
     defaults = [(name, v) for name, v in example_attrs(op, dtype).items() if name not in replaced]

@@ -28,7 +28,7 @@ def open_backend(name: str, *, threads: int | None = None, gpu: int = 0) -> Back
 
 
 def open_cpu_backend(threads: int | None = None) -> tuple[Backend, str | None]:
-    """The best CPU back end, and why it is not `llvm` if it is not."""
+    """Open the best CPU back end. If that is not `llvm`, also return the reason."""
     try:
         return open_backend("llvm", threads=threads), None
     except BackendError as error:

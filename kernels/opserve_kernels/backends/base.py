@@ -55,7 +55,7 @@ class Backend(ABC):
     def compile(self, program: Program) -> Executable: ...
 
     def compile_with_weights(self, program: Program, resident: Resident) -> Executable:
-        """For a program with inputs that are the same in every run. Runs are still given them."""
+        """Compile a program whose weights are the same in every run. Runs still pass them."""
         return self.compile(program)
 
     @abstractmethod

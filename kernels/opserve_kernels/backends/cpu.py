@@ -41,8 +41,7 @@ class CpuBackend(Backend):
         target[:] = source
 
     def take_arena(self, nbytes: int) -> HostArray:
-        """The last run's, if it is large enough: a fresh page costs more than most kernels spend
-        on it."""
+        """Scratch memory for a run. The last run's is reused if it fits, to avoid page faults."""
         arena = self._take_spare()
         if arena is not None and arena.size >= nbytes:
             return arena

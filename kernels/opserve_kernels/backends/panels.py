@@ -35,7 +35,8 @@ class Resident(NamedTuple):
     """The inputs of a program that are the same in every run."""
 
     names: Collection[str]
-    packed: Callable[[Sequence[Packing]], Sequence[HostArray]]  # gives what `pack` would
+    # returns the same as `pack`, perhaps from a cache
+    packed: Callable[[Sequence[Packing]], Sequence[HostArray]]
 
 
 def pack(weight: HostArray, packing: Packing) -> HostArray:
@@ -48,7 +49,7 @@ def pack(weight: HostArray, packing: Packing) -> HostArray:
 
 
 def _packing(name: str, weight: Tensor, right: Tensor) -> Packing | None:
-    """Only a matrix and its transpose are packed, so no caller can have many copies made."""
+    """How to pack an operand. Only a whole matrix or its transpose is, which bounds the copies."""
     (terms, columns), (*batch, down, along) = right.shape[-2:], right.strides
     is_shared = all(size == 1 or not step for size, step in zip(right.shape, batch, strict=False))
     if not is_shared or min(terms, columns) < PANEL:

@@ -1,1 +1,1 @@
-"""Judge another implementation of an op: its true values, and how far from them it may be."""
+"""Check another implementation of an op against the true values and the error bounds."""

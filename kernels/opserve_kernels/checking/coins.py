@@ -1,7 +1,7 @@
-"""Tell whether some yes-or-no draws could be independent tosses of one coin.
+"""Statistical tests that yes-or-no draws are independent and have the right probability.
 
-Every test is a proven tail bound, widened for the number of places where it looks. So a sound
-generator fails a test with a chance below FALSE_ALARM, whatever the size.
+Every test is a proven tail bound, corrected for the number of comparisons that it makes. So a sound
+generator fails a test with probability below FALSE_ALARM, whatever the size.
 """
 
 import math
@@ -12,20 +12,20 @@ import numpy as np
 
 from opserve_kernels.dtypes import HostArray
 
-FALSE_ALARM = 1e-10  # for each test; no op is put to more than eight
+FALSE_ALARM = 1e-10  # for each test; no op gets more than eight tests
 _SHORTEST_RUN = 8
 _PERIODS = (*range(2, 33), 64, 128, 256, 512, 1024)  # as of vector lanes, warps and blocks
 _MOST_SORTED = 1 << 20
 
 
 class Coin(NamedTuple):
-    heads: str  # what a draw that comes up heads is, as in "12 are kept"
+    heads: str  # the word for a true draw in messages, as in "12 are kept"
     chance: float
-    leeway: float = 0  # how far rounding may move the chance
+    leeway: float = 0  # how far rounding may shift the probability
 
 
 def surprise(heads: Any, tosses: Any, coin: Coin) -> HostArray:
-    """By Chernoff's bound, a count so far out has a chance of at most exp(-surprise)."""
+    """Chernoff's exponent: a count this far from the mean has probability below exp(-surprise)."""
     share = heads / np.maximum(tosses, 1)
     nearest = np.clip(share, coin.chance - coin.leeway, coin.chance + coin.leeway)
     with np.errstate(all="ignore"):
@@ -35,12 +35,15 @@ def surprise(heads: Any, tosses: Any, coin: Coin) -> HostArray:
 
 
 def most_surprise(places: int) -> float:
-    """The surprise that sound draws stay below, on either side, in all of so many places."""
+    """The threshold of `surprise` for a two-sided test that is repeated in so many places."""
     return math.log(2 * max(1, places) / FALSE_ALARM)
 
 
 def doubt_independence(heads: HostArray, tossed: HostArray, x: HostArray, coin: Coin) -> str | None:
-    """`tossed` marks the elements that have a draw. `x` is the input, which must not sway them."""
+    """Test that draws are independent of each other and of the input `x`.
+
+    `tossed` marks the elements that have a draw.
+    """
     if not tossed.any():
         return None
     heads = heads & tossed
@@ -61,7 +64,7 @@ def _describe(heads: int, tosses: int, which: str, coin: Coin) -> str:
 
 
 def _doubt_runs(heads: HostArray, coin: Coin, which: str) -> str | None:
-    """Stretches of every length that is a power of two, starting anywhere."""
+    """Test the count in every run of elements whose length is a power of two."""
     before = np.concatenate([[0], np.cumsum(heads)])
     lengths = [n for power in range(heads.size.bit_length()) if (n := 1 << power) >= _SHORTEST_RUN]
     for length in lengths:
@@ -95,8 +98,7 @@ def _doubt_groups(heads: HostArray, tossed: HostArray, coin: Coin) -> str | None
 
 
 def _doubt_neighbours(heads: HostArray, tossed: HostArray, coin: Coin) -> str | None:
-    """Lanes that share a draw are a common fault, and this finds it in fewer draws than the test
-    of all distances does."""
+    """Test for nearby lanes that share a draw. This common fault shows here in fewer draws."""
     even, odd = slice(0, heads.size - 1, 2), slice(1, None, 2)
     is_pair = tossed[even] & tossed[odd]
     pairs, unlike = is_pair.sum(), (is_pair & (heads[even] != heads[odd])).sum()
@@ -113,7 +115,7 @@ def _products_by_distance(values: HostArray) -> HostArray:
 
 
 def _doubt_pairs(heads: HostArray, tossed: HostArray, coin: Coin) -> str | None:
-    """Draws that are shared, repeated or periodic agree too often at some distance.
+    """Test for draws that agree too often at some distance, as repeated or periodic ones do.
 
     The pairs at one distance split into two sets in which no two overlap. So Bernstein's inequality
     holds for their products, with the variance and the largest product each doubled.

@@ -101,7 +101,7 @@ class _Judge:
             )
 
     def _run(self, name: str, inputs: Arrays, attrs: Mapping[str, Any]) -> dict[str, HostArray]:
-        """The op that is judged may be a plug-in, which `run` does not know."""
+        """Run any op by name, including the op under test, which may be a plug-in."""
         is_judged = name == self.op.name
         return run_record(self.op, inputs, attrs) if is_judged else run(name, inputs, attrs)
 
@@ -116,8 +116,11 @@ class _Judge:
         return {name: np.asarray(truth, np.float64) for name, truth in truths.items()}
 
     def truths_as_paddle_sees_it(self) -> dict[str, HostArray] | None:
-        """Paddle holds attributes as float32, which 1/(1 - p) magnifies, and reads subnormal
-        inputs as 0."""
+        """The true outputs for Paddle's reading of the call.
+
+        Paddle holds attributes as float32, which 1/(1 - p) magnifies, and reads subnormal inputs as
+        0.
+        """
         floats = {n: float(np.float32(v)) for n, v in self.attrs.items() if type(v) is float}
         try:
             return self.truths(self._flushed, {**self.attrs, **floats})
@@ -158,8 +161,11 @@ def _integer_error(got: HostArray, truth: HostArray, rounded: HostArray) -> Host
 
 
 def _capped(bound: Bound, case: Case, own: HostArray) -> Bound:
-    """The worst case for a long sum grows faster than the sum, until even 0 would meet it. Real
-    kernels stay far below it, so the bound stops growing. opserve's own result always meets it."""
+    """Cap the bound on a long sum.
+
+    The worst case grows faster than the sum, until even a result of 0 would pass. Real kernels stay
+    far below it. opserve's own result always meets the capped bound.
+    """
     if bound.summed is None:
         return bound
     cap = np.fmax(SUM_SHARE * np.abs(case.truth), SUM_ROUNDINGS * case.epsilon * bound.summed)
@@ -169,7 +175,7 @@ def _capped(bound: Bound, case: Case, own: HostArray) -> Bound:
 
 
 def _allowed(case: Case, bound: Bound, dtype: str, shift: Any, tolerance: Tolerance) -> HostArray:
-    """`shift` is how far the true value moves when the call is read as Paddle reads it."""
+    """The tolerance. `shift` is how far the true value moves under Paddle's reading of the call."""
     info = np.finfo(case.working)
     promised = np.where(np.isnan(bound.promised), 0, bound.promised)
     rounding = ulp(np.abs(case.truth) + promised, dtype) / 2
@@ -187,7 +193,7 @@ def _allowed(case: Case, bound: Bound, dtype: str, shift: Any, tolerance: Tolera
 
 
 def _overflows_alike(got: HostArray, truth: HostArray, allowed: HostArray, own: HostArray) -> Any:
-    """float64 has room where the op's dtype has none, for the result or for a step towards it."""
+    """Where overflow is legitimate: the result, or a step towards it, exceeds the op's dtype."""
     largest = float(_finfo(own.dtype).max)
     is_due = np.isinf(got) & (np.sign(got) * truth + allowed > largest)
     own = own.astype(np.float64)
@@ -218,8 +224,11 @@ def compare(
     *,
     shares_seed: bool,
 ) -> dict[str, Comparison]:
-    """`attrs` has every attribute. Unless it `shares_seed`, a port's own draws are taken as given,
-    and checked for being possible, rightly spread and independent."""
+    """Compare a port's outputs with the true ones. `attrs` has every attribute.
+
+    Unless it `shares_seed`, a port's own draws are taken as given, and checked for their range,
+    distribution and independence.
+    """
     with np.errstate(all="ignore"):
         judge = _Judge(op, inputs, attrs, port, shares_seed)
         truths = judge.truths(judge.inputs, judge.attrs)

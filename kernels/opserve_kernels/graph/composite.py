@@ -31,12 +31,12 @@ class Composite(NamedTuple):
 
 
 def node_count(ops: Registry, graph: Graph) -> int:
-    """With the nodes inside its models, which need not be expanded for this."""
+    """The number of nodes, including those inside stored ops, counted without expanding them."""
     return sum([ops[node.op].node_count for node in graph.nodes])
 
 
 def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
-    """Shapes and dtypes are checked at each call, since the arguments' are not known before."""
+    """Make an op of a graph. Shapes and dtypes are checked at each call, once they are known."""
     graph, given_names = parts.graph, [*parts.arguments, *parts.weights]
     check_names(graph, given_names)
     readers, is_random = node_readers(graph, parts.attrs)
@@ -70,19 +70,21 @@ def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
 
 
 def _expanded_size(ops: Registry, graph: Graph, tensors: int) -> int:
-    """A few nodes with very many inputs count as more, or nesting them would escape the limit."""
+    """A graph's size for the node limit. A node with very many inputs counts as several."""
     inner = node_count(ops, graph) - len(graph.nodes)
     return inner + max(1, len(graph.nodes), tensors // _TENSORS_PER_NODE)
 
 
 def _own_value(builder: AnyBuilder, tensor: Tensor) -> Tensor:
-    """Two outputs may be one value, and each gets a gradient of its own."""
+    """An alias of a value. Two outputs may be the same value, and each needs its own gradient."""
     return builder.with_gradients(tensor, [tensor], lambda upstream: [upstream])
 
 
 class _InnerLowering(GraphLowering):
-    """All the nodes lie within one node of the outer graph, whose gradient is derived from their
-    steps together."""
+    """Lowers the nodes inside a stored graph.
+
+    They all lie within one node of the outer graph, whose gradient is derived from their steps.
+    """
 
     def __init__(
         self,
@@ -132,7 +134,7 @@ class _InnerLowering(GraphLowering):
         port: str,
         upstream: Tensor,
     ) -> list[Tensor]:
-        """A gradient op that is written out serves here too, as it would in a plain graph."""
+        """Lower one inner node. If its op has an explicit `_grad` op, that gives its gradient."""
         if rule is None:
             raise OpError(f"a stored op's {self._graph.label(index)} has no gradient rule")
         known = {**known, f"{port}_grad": self._builder.convert(upstream, known[port].dtype)}

@@ -1,5 +1,7 @@
-"""The backward pass of a graph, a node at a time. A node's gradient is derived from its steps,
-unless its op has a `_grad` op that is written out."""
+"""Build the backward pass of a graph, a node at a time.
+
+A node's gradient is derived from its steps, unless its op has an explicit `_grad` op.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -63,8 +65,11 @@ class Gradients:
         return gradient
 
     def _step_back(self, index: int, forward: Lowered) -> None:
-        """A comparison's result counts as a constant, and so do the indices of an op whose gradient
-        is derived. A path through any other integer has no rule."""
+        """Propagate gradients back through one node.
+
+        A comparison's result counts as a constant, and so do the indices of an op whose gradient is
+        derived. A path through any other integer has no gradient.
+        """
         node, label = self._graph.nodes[index], self._graph.label(index)
         upstream = {port: self._total(v) for port, v in node.outputs if v in self._found}
         rule = self._registry.gradient_of(node.op)
@@ -114,7 +119,7 @@ class Gradients:
         return {name.removesuffix("_grad"): gradient for name, gradient in results.items()}
 
     def _total(self, name: str) -> Tensor | _NoRule:
-        """Rounded once, since a bfloat16 running total of ones would stop at 256."""
+        """A value's gradient. Rounded once, since a bfloat16 sum of ones would stop at 256."""
         total, dtype = self._found[name], self._unrounded.pop(name, None)
         if dtype and isinstance(total, Tensor):
             total = self._found[name] = self._builder.convert(total, dtype)

@@ -14,7 +14,7 @@ from opserve_kernels.source import example_program
 
 
 def check_names(graph: Graph, given: Sequence[str]) -> None:
-    """Each value is named once, and before it is used."""
+    """Check that each value is defined once, and before it is used."""
     known: set[str] = set()
 
     def define(subject: str, name: str) -> None:
@@ -48,7 +48,7 @@ def check_names(graph: Graph, given: Sequence[str]) -> None:
 
 
 def float_dtype_of(weights: Mapping[str, Spec]) -> str | None:
-    """A bare list most likely meets the weights, so it takes any unusual dtype that they share."""
+    """The dtype for plain float lists. It is the weights', if they all share an unusual one."""
     floats = {spec.dtype for spec in weights.values() if spec.dtype in FLOATS}
     return floats.pop() if len(floats) == 1 and floats != {"float32"} else None
 
@@ -56,7 +56,7 @@ def float_dtype_of(weights: Mapping[str, Spec]) -> str | None:
 def inputs_of(
     ops: Registry, graph: Graph, arguments: Sequence[str], weights: Mapping[str, Spec]
 ) -> dict[str, Input]:
-    """Each takes the dtypes that all the nodes which read it take."""
+    """The graph's inputs. Each accepts the dtypes that all the nodes which read it accept."""
     readers: defaultdict[str, list[Input]] = defaultdict(list)
     for node in graph.nodes:
         for port, value in node.inputs:
@@ -98,7 +98,7 @@ def output_dtypes(
 
 @functools.cache
 def _fixed_dtypes(op: Op) -> dict[str, str]:
-    """Of a built-in op's outputs that are masks or indices, whatever its data is."""
+    """The dtypes of a built-in op's masks and indices, which do not depend on its inputs."""
     if op.derived_from or "dtype" in op.attrs.model_fields:
         return {}
     results = example_program(op, "float32").results

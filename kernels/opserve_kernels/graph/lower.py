@@ -45,7 +45,7 @@ class GraphLowering:
         return program
 
     def specs(self) -> dict[str, Spec]:
-        """Of every value that the graph names, once it has been lowered."""
+        """The dtype and shape of every named value, once the graph has been lowered."""
         return {name: value.spec for name, value in (self._values | self._used_gradients).items()}
 
     def results(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -99,7 +99,7 @@ class GraphLowering:
     def _lower(
         self, index: int, op: Op, inputs: Mapping[str, Tensor], prefix: str = ""
     ) -> dict[str, Tensor]:
-        """`prefix` goes before the node's name, if `op` is its gradient."""
+        """Lower one node. `prefix` precedes its name in errors, if `op` is its gradient."""
         builder = self._builder
         try:
             with self._enter(index):
@@ -163,5 +163,5 @@ def lower(
     specs: Mapping[str, Spec],
     on_steps: Callable[[int], None] | None = None,
 ) -> Program:
-    """Raise OpError unless the whole graph can run on inputs like `specs`."""
+    """Lower a graph. Raises OpError unless all of it can run on inputs like `specs`."""
     return GraphLowering(registry, graph, attrs, Builder(on_steps)).program(specs)

@@ -12,8 +12,11 @@ _MARK = "\0"  # no value of a graph has it in its name
 
 
 def with_stored_weights(model: Op, home: str) -> Op:
-    """A weight that a call leaves out becomes a further input of its program. `home` says where
-    the model's weights are, to whoever runs that program, who gets it from `weight_named`."""
+    """Wrap an op so that each weight that a call leaves out becomes an input of its program.
+
+    `home` says where the weights are stored. The code that runs the program gets it back from
+    `weight_named`.
+    """
     keys = {name: f"{_MARK}{home}{_MARK}{name}" for name in model.weights}
 
     def lowering(builder: AnyBuilder, attrs: Attrs, /, **given: Tensor) -> Any:
@@ -26,7 +29,7 @@ def with_stored_weights(model: Op, home: str) -> Op:
 
 
 def weight_named(program_input: str) -> tuple[str, str] | None:
-    """Its home and its name, if this input of a program is a stored weight."""
+    """The location and name of a stored weight, if this input of a program is one."""
     if not program_input.startswith(_MARK):
         return None
     _, home, name = program_input.split(_MARK, 2)

@@ -1,1 +1,1 @@
-"""What ops are written in: tensors, the steps that compute them, and formulas for one element."""
+"""The intermediate representation: tensors, the steps that compute them, and their formulas."""

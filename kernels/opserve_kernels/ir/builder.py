@@ -48,11 +48,14 @@ def _window_place(within: Expr, window: Expr, dilation: Expr, stride: Expr) -> E
 
 
 class Builder(Views, Generic[AttrsT]):
-    """A recording is reused for other values of the attributes that are read at run time, so
-    whatever depends on those must come through `scalar` or `draws`."""
+    """Records an op's steps.
+
+    The steps are reused for other values of the run-time attributes, so whatever depends on those
+    must come through `scalar` or `draws`.
+    """
 
     def __init__(self, on_steps: Callable[[int], None] | None = None) -> None:
-        """`on_steps` hears how many steps have been added since it last heard, and may raise."""
+        """`on_steps` gets the number of steps added since its last call, and may raise."""
         super().__init__()
         self._on_steps, self._reported = on_steps, 0
         self.node = 0
@@ -253,7 +256,7 @@ class Builder(Views, Generic[AttrsT]):
         guarded: Tensor,
         ignored: int | None = None,
     ) -> None:
-        """Fail the run, if `guarded` is needed, unless each index is allowed or is `ignored`."""
+        """Check that each index is in range or is `ignored`. It runs if `guarded` is needed."""
         if indices.size == 0:
             return
         free = allowed.stop - 1 if ignored is None else ignored

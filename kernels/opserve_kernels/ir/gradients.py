@@ -99,8 +99,7 @@ def _flow_back(
 
 
 def recomputed(builder: AnyBuilder, forward: Callable[[], Tensor]) -> Tensor:
-    """The result of `forward`, whose gradient runs it again. So none of its intermediate values
-    has to be kept for the backward pass."""
+    """Run `forward`, and run it again for its gradient, so no intermediate value has to be kept."""
     first, out = len(builder.steps), forward()
     steps = builder.steps[first:]
     made = {step.out.id for step in steps}

@@ -4,7 +4,7 @@ import bisect
 
 
 class Origins:
-    """Tensors are numbered in the order in which they are made, so a node's are one range."""
+    """Maps tensors to nodes. Tensors are numbered as they are made, so each node has one range."""
 
     def __init__(self) -> None:
         self._first_ids = [0]

@@ -70,14 +70,14 @@ class Scatter(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """The places of each row's largest int64 keys, largest first, and the first of equals first."""
+    """The indices of each row's largest int64 keys, largest first. On a tie the lower is first."""
 
     out: Tensor  # [rows, k]
     reads: tuple[Tensor]  # [rows, keys]
 
 
 class Assemble(NamedTuple):
-    """Copies each tensor into its region of the result. Whatever they leave is 0."""
+    """Copies each tensor into its region of the result, which is 0 elsewhere."""
 
     out: Tensor
     reads: tuple[Tensor, ...]
@@ -88,7 +88,8 @@ class Check(NamedTuple):
     """Fails the run if a tensor has a bad element: an index that is out of range, or a NaN."""
 
     out: Tensor  # the tensor that it guards: the check runs only if that is needed
-    reads: tuple[Tensor, Tensor]  # the first bad element's place, else their count; and its value
+    # the first bad element's index (the element count if none), and its value
+    reads: tuple[Tensor, Tensor]
     shape: Shape  # of the tensor that is checked
     expected: str  # the start of the message
     finds_nans: bool = False

@@ -11,7 +11,7 @@ from opserve_kernels.errors import OpError
 # one. Element p lies at the sum of digit·stride over p's digits in that mixed radix.
 Layout = tuple[tuple[int, int], ...]
 
-# A model's layers repeat a few shapes many times, so the arithmetic on those is remembered.
+# A model's layers repeat a few shapes many times, so shape arithmetic is cached.
 _remembered = functools.lru_cache(maxsize=1024)
 
 
@@ -50,7 +50,7 @@ class Tensor(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of its storage, in order."""
+        """Whether this tensor covers all of its storage, contiguously."""
         if self.size != self.storage.size:
             return False
         return self.strides == row_major(self.shape) or not self.size or is_contiguous(self.layout)

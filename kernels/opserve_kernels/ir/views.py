@@ -28,7 +28,7 @@ class Views(ABC):
 
     @abstractmethod
     def copy(self, x: Tensor) -> Tensor:
-        """The same values, as all of a storage of their own."""
+        """A contiguous copy, in a storage of its own."""
 
     @abstractmethod
     def sum_to(self, x: Tensor, shape: Shape) -> Tensor:

@@ -33,7 +33,7 @@ class Context:
         return tensor
 
     def values_of(self, tensor: Tensor) -> HostArray | None:
-        """If it is a constant."""
+        """A tensor's values, if it is a constant."""
         return self._arrays.get(tensor.id)
 
     def apply(
@@ -54,14 +54,16 @@ class Context:
         return self.builder.map(formula, *operands, dtype=dtype, shape=shape)
 
     def run(self, op: Op, *tensors: Tensor | None, **attrs: Any) -> Any:
-        """One of our ops, with attributes from the file."""
+        """Lower one of our own ops, with attributes from the file."""
         parsed = _parsed(op.attrs, tuple(attrs.items()))
         with self.builder.inside(lambda _: parsed):
             return op.lowering(self.builder, parsed, *tensors)
 
     def with_own_precision(self, x: Tensor) -> Tensor:
-        """For the result of steps that declare their gradients. Those expect one in their working
-        type, and a sum over broadcast axes would hand them float64."""
+        """Wrap a result whose steps declare their gradients, so they get one in their working type.
+
+        A sum over broadcast axes would otherwise pass them float64.
+        """
         builder, working = self.builder, working_dtype(x.dtype)
         return builder.with_gradients(x, [x], lambda upstream: [builder.convert(upstream, working)])
 
@@ -103,7 +105,7 @@ def expect_rank(name: str, x: Tensor, *ranks: int) -> None:
 
 
 def only(name: str, numbers: Sequence[Any] | int | float) -> Any:
-    """The one number of an input that is taken as an attribute, or was one in an older opset."""
+    """The single number in an input that is read as an attribute, or was one in an older opset."""
     if isinstance(numbers, int | float):
         return numbers
     if len(numbers) != 1:

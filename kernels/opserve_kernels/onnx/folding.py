@@ -1,7 +1,7 @@
-"""Work out shape arithmetic while lowering.
+"""Constant folding: evaluate shape arithmetic while lowering.
 
-Nearly all of it is sums on a few integers, for which NumPy has a shortcut here. Anything else that
-a shape depends on is lowered as usual and run on the `numpy` back end, within a budget. Values
+Nearly all of it is arithmetic on a few integers, for which NumPy has a shortcut here. Anything else
+that a shape depends on is lowered as usual and run on the `numpy` back end, within a budget. Values
 that no shape depends on, such as masks and positions, are left to run-time steps. So a program
 holds no large array of its own, and its kernels are the same for every size.
 """
@@ -28,8 +28,11 @@ _STEP_BYTES = 1 << 13  # what a step costs the budget, however small it is
 
 
 def numbers(node: Node, port: str, values: HostArray) -> tuple[Any, ...]:
-    """An input that an operator takes as an attribute. Every node may read the same constant, so
-    each takes no more than it could use: two numbers for an axis, or one for an output."""
+    """Read a constant input as an attribute's numbers.
+
+    Their count is limited to two per axis or one per output, since every node may read the same
+    large constant.
+    """
     if values.size > (most := max(2 * MAX_RANK, len(node.outputs))):
         raise FileError(f"{port}: expected at most {most} numbers, got {values.size}")
     return tuple(values.ravel().tolist())
@@ -92,7 +95,7 @@ _SHORTCUTS: Mapping[str, Callable[..., Any]] = {
 
 
 def _cast(x: HostArray, dtype: str) -> Any:
-    """NumPy rounds twice on the way to 16 bits, and does not saturate on the way to an integer."""
+    """Cast where NumPy is exact. It rounds twice to 16 bits, and does not saturate integers."""
     result = x.astype(NUMPY_DTYPES[dtype])
     if dtype in HALVES:
         return result if x.dtype == np.float32 else None
@@ -101,8 +104,7 @@ def _cast(x: HostArray, dtype: str) -> Any:
 
 
 def shortcut(node: Node, values: Sequence[Any], attrs: Mapping[str, Any]) -> HostArray | None:
-    """The node's one result, if NumPy has a quick way to it. Faults are left for its steps to
-    explain."""
+    """Evaluate a node with NumPy, if it has a shortcut. Errors are left to its steps."""
     for value in values:
         is_small = isinstance(value, np.ndarray) and value.ndim <= 1 and value.size <= SMALL
         if not is_small or value.dtype.kind not in "biuf":  # bfloat16 is none of those
@@ -133,7 +135,7 @@ class Budget:
         self._bytes = MAX_FOLDED_BYTES
 
     def evaluate(self, builder: AnyBuilder, tensors: Sequence[Tensor]) -> list[HostArray]:
-        """`builder` has only one node's steps, which read only constants."""
+        """Run the steps in `builder`, which belong to one node and read only constants."""
         results = {str(n): t if t.is_whole else builder.copy(t) for n, t in enumerate(tensors)}
         program = Program({}, results, builder.steps)
         self._bytes -= program.bytes_touched + program.flops + len(builder.steps) * _STEP_BYTES

@@ -1,4 +1,4 @@
-"""What bounds the time and memory that an untrusted file can take to read and to lower."""
+"""Limits on the time and memory that an untrusted file can take to read and to lower."""
 
 MAX_NODES = 1 << 14  # and as many initializers
 MAX_PORTS = 1 << 12  # inputs or outputs of a node or of the graph, and numbers in an attribute

@@ -17,7 +17,7 @@ Value = Tensor | HostArray  # an array is known while lowering
 
 
 def check_shapes(model: Model, given: Mapping[str, Tensor]) -> None:
-    """Hold the inputs to the shapes that the file declares."""
+    """Check the inputs against the shapes that the file declares."""
     for name, spec in model.weights.items():  # other sizes may be meant, as in a new head
         if given[name].rank != len(spec.shape):
             got = list(given[name].shape)
@@ -51,7 +51,7 @@ class Lowering:
         self._most_steps = len(builder.steps) + MAX_STEPS
 
     def outputs(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`given` has every input and weight."""
+        """Lower the model, and return its outputs. `given` has every input and weight."""
         self._values.update(given)
         try:
             self._add(self._model.nodes)
@@ -84,7 +84,7 @@ class Lowering:
                 raise FileError(f"expected a model of at most {MAX_STEPS} steps, got more")
 
     def _check_size(self, node: Node, result: Value) -> None:
-        """What grows with a call's inputs is left to the limits on calls."""
+        """Refuse a huge tensor made from constants alone. The limits on calls cover all others."""
         check_indexable("the result", result.shape)
         sizes = [self._values[name].size for name in node.reads]
         if node.is_fixed and result.size > max([MAX_GROWN_ELEMENTS, *sizes]):

@@ -22,7 +22,7 @@ class Call:
 
 
 class Either:
-    """The first of these that leads to a match."""
+    """A choice of patterns. The first that leads to a match is used."""
 
     def __init__(self, *choices: "Pattern") -> None:
         self.choices = choices
@@ -57,7 +57,7 @@ class Matcher:
                 self._readers[name].add(node)
 
     def matches(self, pattern: Pattern, root: Node) -> Iterator[Match]:
-        """Those that end in `root`, and whose other results are used by nothing else."""
+        """The matches that end in `root`, and whose intermediate results nothing else uses."""
         for match in self._value(pattern, root.outputs[0], Match({}, frozenset())):
             inner = [node.outputs[0] for node in match.nodes - {root}]
             is_private = all(self._readers[name] <= match.nodes for name in inner)

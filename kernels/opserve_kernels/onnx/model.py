@@ -10,7 +10,7 @@ from opserve_kernels.onnx.tensors import DeclaredShape
 
 
 class FileError(OpError):
-    """A fault that no other sizes of the inputs would mend."""
+    """A fault in the file itself, which would occur whatever the inputs' sizes."""
 
 
 class Operator(NamedTuple):
@@ -33,7 +33,8 @@ class Node:
     is_static: bool = False  # it depends only on constants and shapes
     is_fixed: bool = False  # it depends only on constants and weights
     decides_shapes: bool = False  # so it must be worked out while lowering
-    # The nodes that a pattern replaced. They are lowered instead if its operator returns None.
+    # The nodes that a fused pattern replaced. They are lowered instead if its operator returns
+    # None.
     spelling: tuple["Node", ...] = ()
 
     @property

@@ -1,8 +1,8 @@
-"""Exporters' spellings of layer norm, RMS norm, gelu, log softmax and attention, as our ops.
+"""Recognise the subgraphs that exporters write for norms, gelu, log softmax and attention.
 
-A pattern is found once, with no shapes at hand. So its replacement looks at the shapes on each
-call, and returns None if the spelling means something else for them. The spelling's own nodes are
-then lowered instead.
+Each is replaced by our own op. A pattern is matched once, before any shapes are known. So its
+replacement checks the shapes on each call, and returns None if the subgraph means something else
+for them. The original nodes are then lowered instead.
 """
 
 import math
@@ -70,7 +70,7 @@ _LOG_SOFTMAX = Call("Sub", _BELOW_PEAK, Call("Log", Call("ReduceSum", Call("Exp"
 
 
 def _common_axes(match: Match) -> tuple[int, ...] | None:
-    """Those that all of its reductions run along, and keep."""
+    """The axes that all of a match's reductions share, provided that they keep their dimensions."""
     reductions = (node for node in match.nodes if node.operator.name.startswith("Reduce"))
     axes = {node.attrs.get("axes") if node.attrs["keepdims"] else None for node in reductions}
     return axes.pop() if len(axes) == 1 else None
@@ -195,7 +195,7 @@ _ROOTS = ("Add", "Sub", "Mul", "Div", "MatMul")
 
 
 def replace_patterns(model: Model) -> None:
-    """From the last node back, so that the longest form of a pattern is met first."""
+    """Replace patterns, from the last node back, so that the longest form matches first."""
     matcher, places = Matcher(model), {node: place for place, node in enumerate(model.nodes)}
     replaced: set[Node] = set()
 

@@ -39,7 +39,7 @@ def tensors_in(graph: Proto) -> Iterator[tuple[str, Proto, bool]]:
 
 
 def read(file: Proto) -> Model:
-    """The weights' values need not be there."""
+    """Read and check a model. The weights' values may be absent."""
     graph = file.graph
     _check_counts(graph)
     model = Model(_opset(file), len(graph.node))
@@ -182,7 +182,7 @@ def _names(given: Sequence[str]) -> tuple[str, ...]:
 
 
 def _in_order(nodes: list[Node], model: Model) -> list[Node]:
-    """The file's order, as far as that runs. Some converters put their new nodes last."""
+    """Sort nodes topologically, keeping the file's order if valid. Some converters break it."""
     made, by_number = producers(nodes), {node.number: node for node in nodes}
     readers: defaultdict[str, list[Node]] = defaultdict(list)
     waits = {}

@@ -17,7 +17,7 @@ _EXAMPLE_ELEMENTS = 1024
 
 
 def _samples(model: Model) -> Iterator[dict[str, Spec]]:
-    """There are none if an input's rank is not declared."""
+    """Sample shapes for the inputs. There are none if an input's rank is not declared."""
     if all(name in model.shapes for name in model.inputs):
         for free in _SIZES if _free_inputs(model) else _SIZES[:1]:
             yield {
@@ -34,7 +34,7 @@ def _free_inputs(model: Model) -> set[str]:
 
 
 def _failure(model: Model, inputs: dict[str, Spec]) -> OpError | None:
-    """It is a FileError if the free sizes had no part in it."""
+    """The error from lowering, if any. It is a FileError unless it depends on the free sizes."""
     builder: AnyBuilder = Builder()
     lowering = Lowering(model, builder, is_test=False)
     try:
@@ -63,7 +63,7 @@ def try_out(model: Model) -> None:
 
 
 def example_call(model: Model) -> dict[str, Any]:
-    """Empty unless the model takes tiny inputs. Integers are 0, which any table has a row for."""
+    """An example call, if the model takes tiny inputs. Integers are 0, which is a valid index."""
     for inputs in _samples(model):
         # Even an empty tensor takes a list for each element of its leading axes.
         sizes = (Spec("bool", tuple(size or 1 for size in s.shape)).size for s in inputs.values())

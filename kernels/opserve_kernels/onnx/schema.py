@@ -16,7 +16,7 @@ from opserve_kernels.onnx.operators import OPERATORS
 from opserve_kernels.onnx.tensors import dtype_of, our_dtype, spec_of_tensor, values_of
 from opserve_kernels.onnx.wire import Proto
 
-# A later opset may change what an operator means, so it is refused until it has been read.
+# A later opset may change what an operator means, so it is refused until it has been checked.
 OPSETS = range(9, min(29, onnx.defs.onnx_opset_version()) + 1)
 
 # Runtimes disagree on what any value but 0 and 1 means for these attributes.
@@ -96,7 +96,7 @@ class Schema:
         return attrs
 
     def output_dtypes(self, node: Node, dtypes: Mapping[str, str]) -> tuple[str, ...]:
-        """`dtypes` has those of the node's inputs."""
+        """The dtypes of a node's outputs, given its inputs' in `dtypes`."""
         plain = [port for port in self._inputs if port.name not in self.operator.known]
         given = [*zip(_ports(plain, node.inputs), node.inputs, strict=True)]
         given += [(port, node.known[port.name]) for port in self._inputs if port.name in node.known]
@@ -126,7 +126,7 @@ def chosen_dtype(node: Node) -> str | None:
 
 @functools.cache
 def schema_of(name: str, opset: int) -> Schema | None:
-    """`name` is in OPERATORS. None if that opset lacks it."""
+    """ONNX's schema for a name in OPERATORS, or None if this opset lacks it."""
     try:
         return Schema(onnx.defs.get_schema(name, opset))
     except onnx.defs.SchemaError:

@@ -1,4 +1,4 @@
-"""The rewriting that is done once for a model, so that each new shape has less to do."""
+"""Simplify a model once, so that lowering it for each new shape has less to do."""
 
 from collections.abc import Hashable
 
@@ -17,7 +17,7 @@ def simplify(model: Model) -> None:
 
 
 class _Pruner:
-    """Drops the nodes that change nothing, repeat another, or do small sums on constants."""
+    """Removes no-op and duplicate nodes, and folds arithmetic on small constants."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

@@ -22,12 +22,12 @@ def our_dtype(name: str) -> str:
 
 
 def dtype_of(number: int) -> str:
-    """It may be one that we lack."""
+    """The dtype for an ONNX type code. It may be one that opserve does not support."""
     return our_dtype(_DTYPES.get(number, f"number {number}"))
 
 
 def checked_name(name: str | bytes) -> str:
-    """protobuf gives bytes for text that is not UTF-8."""
+    """Check a name from the file. protobuf gives bytes for text that is not UTF-8."""
     if not isinstance(name, str) or len(name) > MAX_NAME:
         raise OpError(f"expected UTF-8 names of at most {MAX_NAME} characters, got {quote(name)}")
     return name

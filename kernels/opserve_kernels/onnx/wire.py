@@ -1,7 +1,7 @@
-"""Parse a file's bytes, once it is known that they will not swell into gigabytes.
+"""Parse an ONNX file, after checking that it will not expand to gigabytes in memory.
 
-Two bytes of protobuf can stand for a message that takes over a hundred in memory. So the fields
-are counted first, by a walk that skips over text and tensors' values.
+Two bytes of protobuf can stand for a message that takes over a hundred in memory. So the fields are
+counted first, by a walk that skips over text and tensors' values.
 """
 
 import functools

@@ -47,7 +47,7 @@ def second_moment(moment: Expr, grad: Expr, kept: Expr, added: Expr) -> Expr:
 
 
 def update(param: Expr, first: Expr, second: Expr, kept: Expr, rate: Expr, floor: Expr) -> Expr:
-    """Dividing first keeps the step from underflowing on its way to a normal size."""
+    """The AdamW update. Dividing first keeps a small step from underflowing midway."""
     return fma(first / (second.sqrt() + floor), -rate, param.to(WIDE) * kept)
 
 

@@ -48,7 +48,7 @@ def allowed(score: Expr, scale: Expr, mask: Expr) -> Expr:
 
 
 def added(score: Expr, scale: Expr, mask: Expr) -> Expr:
-    """-∞ hides a key as a bool does, even one whose score is ∞ or NaN."""
+    """Add a float mask to a score. -∞ hides a key as false does, even if its score is ∞ or NaN."""
     return select(mask.equals(-math.inf), -math.inf, fma(score, scale, mask))
 
 
@@ -57,7 +57,7 @@ def _in_order(logit: Expr, query: Expr, key: Expr, lead: Expr) -> Expr:
 
 
 def check_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Shape:
-    """Returns the shape of the weights."""
+    """Check the inputs' shapes, and return the shape of the attention weights."""
     for name, tensor in {"query": query, "key": key, "value": value}.items():
         expect_axes(name, tensor, *AXES)
     (batch, queries, heads, size), (_, keys, shared, _) = query.shape, key.shape
@@ -181,8 +181,11 @@ class _Heads:
     def of_product(
         self, sizes: HostArray, errors: HostArray, rounded: HostArray, right: HostArray
     ) -> Bound:
-        """For a left operand with these sizes and errors. `rounded` is the size of what ordinary
-        kernels round to 16 bits in each of its elements."""
+        """The bound of a product whose left operand has these magnitudes and errors.
+
+        `rounded` is the magnitude, in each of its elements, of what ordinary kernels round to 16
+        bits.
+        """
         rounded = rounded + float(np.finfo(np.float16).tiny) * (sizes > 0)  # it may be subnormal
         right = right * self.upscale
         total, error, of_rounded = (self._in_layout(a @ right) for a in (sizes, errors, rounded))

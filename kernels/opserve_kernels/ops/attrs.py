@@ -23,7 +23,7 @@ def _not_boolean(value: object) -> object:
 
 
 def _within_64_bits(value: int) -> int:
-    """A reply repeats the attributes, and JSON's writers take no longer integer."""
+    """Refuse an integer past 64 bits, which could not be written in the reply's JSON."""
     if not -(2**63) <= value < 2**64:
         raise PydanticCustomError("int_range", "Input should be an integer of at most 64 bits")
     return value
@@ -51,8 +51,8 @@ def _full_dtype_name(value: object) -> object:
     return SHORT_NAMES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
-# Marks an attribute that reaches kernels as an argument, so that changing it plans nothing anew.
-# An op reads such an attribute only through `builder.scalar` or `builder.draws`.
+# Marks an attribute that reaches kernels as an argument, so that changing it needs no new plan. An
+# op reads such an attribute only through `builder.scalar` or `builder.draws`.
 AT_RUN_TIME = object()
 
 NOT_BOOLEAN = BeforeValidator(_not_boolean)
@@ -86,7 +86,7 @@ class Attrs(Arguments):
 
     @property
     def has_drawn_seed(self) -> bool:
-        """Whether the same request would get other attributes another time."""
+        """Whether the seed was chosen at random, so the same request would get another."""
         return False
 
     def structure(self) -> Hashable:
@@ -136,8 +136,11 @@ class RandomAttrs(Attrs):
         return not self.fix_seed
 
     def for_node(self, number: int) -> Self:
-        """A copy for one random node of a model, with a seed of its own. Hashing keeps the nodes
-        of a model that is itself a node of another apart too."""
+        """A copy for one random node of a model, with a seed of its own.
+
+        The seed is hashed, so that nodes also get distinct seeds when one model is nested in
+        another.
+        """
         digest = hashlib.blake2b(f"{self.seed or 0} {number}".encode(), digest_size=8).digest()
         own = copy.copy(self)
         vars(own).update(seed=int.from_bytes(digest, "little"))
@@ -153,6 +156,6 @@ class RandomAttrs(Attrs):
 
 
 class ModelAttrs(RandomAttrs):
-    """Of a model that has random nodes."""
+    """The attributes of a model that has random nodes."""
 
     is_test: bool = Field(False, description="Inference: drop nothing.")

@@ -1,4 +1,4 @@
-"""What an op's error bound is made of. Each op states its own, for `opserve check`."""
+"""Building blocks for error bounds. Each op states its own bound, for `opserve check`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ class Case(NamedTuple):
         return np.abs(self.inputs[name])
 
     def again(self, **inputs: HostArray) -> HostArray:
-        """The output with some inputs replaced."""
+        """Recompute the output with some inputs replaced."""
         return self.run(self.op, {**self.inputs, **inputs}, self.attrs)[self.output]
 
     def on_sizes(self) -> HostArray:
@@ -43,7 +43,7 @@ class Case(NamedTuple):
 class Bound(NamedTuple):
     """How far each element may be from the true value, before its last rounding."""
 
-    promised: HostArray  # what opserve's own kernels keep to
+    promised: HostArray  # the error that opserve's own kernels stay within
     slack: HostArray | float  # what ordinary kernels, such as Paddle's, need on top of that
     terms: HostArray | float = 0  # what an attribute's rounding error is multiplied by
     may_be_nan: HostArray | bool = False  # where the textbook formula comes to ∞·0
@@ -57,7 +57,7 @@ class Bound(NamedTuple):
 BoundRule = Callable[[Case], Bound]
 
 FLOOR = {"float32": 1e-35, "float64": 1e-300}  # an error below this is always allowed
-# A sum is wrong once it is off by both this share of itself and this many ε·Σ|term|.
+# A sum fails once its error exceeds both this fraction of itself and this many ε·Σ|term|.
 SUM_SHARE, SUM_ROUNDINGS = 0.01, 256
 
 
@@ -90,7 +90,7 @@ def elementary(case: Case) -> Bound:
 
 
 def drift(count: float) -> float:
-    """The ε's that a sum gathers in the working type. Its roundings have random signs."""
+    """The rounding error of a sum, in ε of the working type, assuming errors of random sign."""
     return 4 * math.sqrt(count)
 
 

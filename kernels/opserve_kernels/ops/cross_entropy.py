@@ -49,7 +49,7 @@ def _is_counted(label: Expr, ignored: Expr) -> Expr:
 
 
 def _row_loss(half: Expr, log_total: Expr, counted: Expr, count: Expr) -> Expr:
-    """A row's share of the mean may fit where its whole loss would not."""
+    """A row's loss, divided early: its share of the mean may be finite where the loss overflows."""
     return select(counted.equals(0), 0, fma(log_total, 0.5, half) / count.to("float64") * 2)
 
 
@@ -116,7 +116,7 @@ def cross_entropy(
     working, column = working_dtype(input.dtype), builder.reshape(label, (*label.shape, 1))
 
     def targets(dtype: str) -> tuple[Parameter, Parameter, Parameter]:
-        """At the label, elsewhere, and the first one's distance from 1."""
+        """The smoothed target at the label, the target elsewhere, and 1 minus the first."""
         spread = 1 / max(1, classes)
         return (
             builder.scalar(lambda a: 1 - a.label_smoothing * (1 - spread), dtype),

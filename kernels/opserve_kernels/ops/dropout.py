@@ -57,7 +57,7 @@ def keep(draw: Expr, threshold: Expr) -> Expr:
 
 
 def draw_mask(builder: AnyBuilder, shape: Shape) -> Tensor:
-    """For an op whose attributes are random ones with a `p`."""
+    """The dropout mask, for an op that has random attributes and a `p`."""
     draws = builder.draws(lambda attrs: attrs.draws(STREAM))
     # The least draw that is kept: draw·2⁻²⁴ ≥ p, with no rounding.
     threshold = builder.scalar(lambda attrs: math.ceil(math.ldexp(attrs.p, DRAW_BITS)))

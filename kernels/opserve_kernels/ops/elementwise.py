@@ -84,7 +84,7 @@ def elementwise(
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[Elementwise]]:
-    """Every function that is decorated meanwhile, even one whose name is then used again."""
+    """Collect every function that is decorated in this block, even if its name is later reused."""
     defined: list[Elementwise] = []
     token = _defined.set(defined)
     try:

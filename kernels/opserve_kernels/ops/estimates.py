@@ -1,4 +1,4 @@
-"""Arithmetic on true values that also tracks how far a kernel's rounded ones may be from them."""
+"""Arithmetic on true values that also tracks a bound on a kernel's rounding error."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ _finfo: Any = ml_dtypes.finfo  # NumPy's, and bfloat16 too
 
 
 class Estimate(NamedTuple):
-    """Both are float64. A test's value is 1 or 0, and its error is 1 if it might go either way."""
+    """A value and its error, in float64. A comparison's error is 1 if it might go either way."""
 
     value: Any
     error: Any = 0.0
@@ -28,8 +28,8 @@ def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[float])(x)
 
 
-# Each only rises or only falls from the given start of its domain, so the ends of a range of
-# arguments give the ends of the range of results.
+# Monotonic functions, each with the start of its domain. The ends of a range of arguments give the
+# ends of the range of results.
 _MONOTONIC: Mapping[str, tuple[Callable[[Any], Any], float]] = {
     "exp": (np.exp, -math.inf),
     "log": (np.log, 0),
@@ -47,7 +47,7 @@ _COMPARISONS: Mapping[str, Any] = {
 
 
 def _or_zero(error: Any) -> Any:
-    """An error comes to NaN only beside an infinite or NaN value, which must be met exactly."""
+    """Replace a NaN error by 0. It arises only for ∞ or NaN, which must be exact."""
     return np.where(np.isnan(error), 0, error)
 
 
@@ -80,8 +80,10 @@ class Arithmetic:
         return Estimate(value, np.where(np.isfinite(value), error + rounding, 0))
 
     def _unless_exact(self, result: Estimate, may_be_exact: Any) -> Estimate:
-        """Without this, floor(x + 0.5) would be in doubt at every half. In float64 there is no
-        wider result to compare with."""
+        """No error where the result is exact, or floor(x + 0.5) would be uncertain at every half.
+
+        float64 has no wider result to compare with, so it always gets the error.
+        """
         is_exact = may_be_exact & (self._nearest(result.value) == result.value)
         return result._replace(error=np.where(is_exact & (self._dtype != "float64"), 0, result[1]))
 

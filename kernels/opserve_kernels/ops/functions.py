@@ -8,7 +8,7 @@ from opserve_kernels.ops.elementwise import elementwise
 
 
 def _of_a_wave(case: Case) -> Bound:
-    """Absolute, since the angle's last bit is: 4 epsilons of 1, times any upstream gradient."""
+    """The bound for sin and cos. It is absolute: 4 epsilons, times any upstream gradient."""
     return bounds.largest_term(case, case.inputs.get("out_grad", 1), roundings=5)
 
 

@@ -23,7 +23,7 @@ class AlongAxisAttrs(Attrs):
 
 
 def _of_repeats(case: Case) -> Bound:
-    """The gradients of a repeated index are added in the working type."""
+    """The gradient's bound. The gradients of a repeated index are added in the working type."""
     repeats = case.again(out_grad=np.ones(case.inputs["out_grad"].shape))
     additions, total = np.maximum(repeats - 1, 0), case.on_sizes()
     squares = case.again(out_grad=case.inputs["out_grad"] ** 2)
@@ -42,7 +42,7 @@ def take(builder: AnyBuilder, x: Tensor, index: Tensor, axis: int) -> Tensor:
 
 
 def take_along(builder: AnyBuilder, x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """The two have the same sizes on every other axis."""
+    """NumPy's take_along_axis. The two tensors have the same sizes on every other axis."""
     source, places = (builder.reshape(t, _round_axis(t.shape, axis)) for t in (x, index))
     return builder.reshape(builder.gather(source, places), index.shape)
 

@@ -1,4 +1,4 @@
-"""What a list that came with no dtype holds, as far as that decides its dtype."""
+"""Classify a plain list's values, in order to choose its dtype."""
 
 from collections.abc import Sequence
 from typing import Literal

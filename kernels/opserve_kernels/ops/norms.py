@@ -1,4 +1,4 @@
-"""The norms compute in the working type, in units that suit each row.
+"""Layer norm and RMS norm. Each row is scaled by a power of two before it is summed.
 
 A first pass finds a rough mean, and a power of two that brings the row into [-4, 4]. So no square
 overflows or vanishes. A second pass sums the deviations from that rough mean, and their squares.
@@ -42,7 +42,7 @@ NormBuilder = Builder[LayerNormAttrs] | Builder[RmsNormAttrs]
 
 
 def _exponent_bits(x: Expr) -> Expr:
-    """As integers, these have the order of the sizes."""
+    """A float's exponent bits as an integer, which sorts by magnitude."""
     return x.reinterpret() & x.constant(math.inf).reinterpret()
 
 
@@ -75,7 +75,7 @@ def _spread(squares: Expr, unit: Expr, count: Expr, epsilon: Expr, *total: Expr)
 
 
 def _gain(*statistics: Expr) -> Expr:
-    """In a large row of equal values, epsilon may vanish in the row's units. It gives zeros."""
+    """1/√spread, in the row's units. A constant row whose epsilon underflows gives 0."""
     spread, epsilon = _spread(*statistics), statistics[3]
     return rsqrt(select((spread < _VANISHED) & (epsilon > 0), math.inf, spread))
 
@@ -186,7 +186,7 @@ class _Rows:
         self.x = x.reshape(self.shape)
         self.weight = case.inputs.get("weight", np.ones(1)).ravel()
         self.normal = case.run(forward, {"x": x}, case.attrs)["out"].reshape(self.shape)
-        # Every normalised value is good to some epsilons of its row's largest.
+        # Every normalised value is accurate to a few epsilons of its row's largest.
         self.reach = np.fmax.reduce(np.abs(self.normal), -1, keepdims=True, initial=0)
         self.is_centred = forward == "layer_norm"
         mean = self.mean(self.x) * self.is_centred

@@ -31,7 +31,7 @@ def place_if_peak(x: Expr, peak: Expr, place: Expr) -> Expr:
 
 
 def rising_key(x: Expr) -> Expr:
-    """An int64 that sorts as x does, with NaN last. A float's bits hold its sign and its size."""
+    """An int64 sort key for x, with NaN last. It is made from the float's sign and magnitude."""
     if x.dtype not in FLOATS:
         return x.to("int64")
     size = abs(x).reinterpret().to("int64")

@@ -16,7 +16,7 @@ _FLOAT_ANNOTATIONS = (inspect.Parameter.empty, float, "float", Value, "Value")
 
 
 class Recipe(NamedTuple):
-    """All that makes an elementwise op, as plain data."""
+    """The whole definition of an elementwise op, as plain data."""
 
     name: str
     description: str

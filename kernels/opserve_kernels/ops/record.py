@@ -18,7 +18,7 @@ from opserve_kernels.ops.bounds import BoundRule
 from opserve_kernels.ops.list_kinds import ListKind
 
 Lowering = Callable[..., Tensor | tuple[Tensor, ...] | dict[str, Tensor]]
-# These ops are older than integer arithmetic, and read a bare list as they always have.
+# These ops predate integer arithmetic, and keep their old dtype for plain lists.
 _KEEP_LIST_DTYPES = {"add", "multiply", "sum", "argmax", "one_hot"}
 
 # Paddle's legacy names, and the names each may stand for.
@@ -45,7 +45,7 @@ class Input(NamedTuple):
 
     @property
     def usual_dtype(self) -> str:
-        """A bare list's, when nothing else decides it."""
+        """The dtype that a plain list gets when nothing else decides it."""
         return self.list_dtype or ("float32" if "float32" in self.dtypes else self.dtypes[0])
 
     @property
@@ -98,7 +98,7 @@ class Op:
         return given
 
     def input(self, name: str) -> Input:
-        """`name` is one that `input_name` gave."""
+        """Look up an input, by a name that `input_name` returned."""
         return self.inputs.get(name) or self.inputs["x1"]
 
     def input_names(self, spellings: Iterable[str]) -> dict[str, str]:
@@ -172,7 +172,7 @@ class Op:
     def list_dtypes(
         self, kinds: Mapping[str, ListKind], typed: Mapping[str, str]
     ) -> dict[str, str]:
-        """The dtypes of all of a call's bare lists. Its data must come to share one."""
+        """The dtypes of all of a call's plain lists. Those that hold data all get the same one."""
         data = {name: kind for name, kind in kinds.items() if self.input(name).is_float}
         if "long" in data.values() and not self.reads_lists_exactly:
             shared: ListKind = "float" if "float" in data.values() else "long"
@@ -193,8 +193,11 @@ class Op:
         return results
 
     def _check_dtypes(self, inputs: Mapping[str, Tensor]) -> None:
-        """Data shares one dtype. A dtype that the first such input could not have, as a bool mask
-        beside float queries, is not data."""
+        """Check that all data inputs share one dtype.
+
+        A dtype that the first data input could not have, such as a bool mask's beside float
+        queries, does not count as data.
+        """
         first = None
         for name, tensor in inputs.items():
             declared = self.input(name)

@@ -14,7 +14,7 @@ from opserve_kernels.ops.record import Op
 
 
 class Registry(Mapping[str, Op]):
-    """It adds the derived gradient ops itself. One that is written out takes their place."""
+    """The ops by name. It adds a derived gradient op for each op that has no explicit one."""
 
     def __init__(self, records: Iterable[Op]) -> None:
         self._ops = {op.name: op for op in records}
@@ -26,9 +26,11 @@ class Registry(Mapping[str, Op]):
         self._derived: dict[str, Op] = {}  # the models' gradient ops, once they are asked for
 
     def with_models(self, models: Iterable[Op]) -> "Registry":
-        """These ops and some models, whose names may be any. A model hides an op of its name,
-        and that op's gradient, but is never taken for another op's gradient. Its own `<name>_grad`
-        answers, and is not listed."""
+        """A registry with these ops and some models.
+
+        A model hides any op of the same name, and that op's gradient, but is never used as another
+        op's gradient. Its own `<name>_grad` can be called, but is not listed.
+        """
         extended = copy.copy(self)
         extended._models, extended._derived = {op.name: op for op in models}, {}
         hidden = {f"{name}_grad" for name in extended._models}
@@ -70,7 +72,7 @@ class Registry(Mapping[str, Op]):
 
 @functools.cache
 def builtin_ops() -> Registry:
-    """Every op in this folder's files. A program asks for it once, and passes it on."""
+    """The registry of every op in this folder. Call it once, and pass the result on."""
     names = (f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__))
     values = (value for name in names for value in vars(importlib.import_module(name)).values())
     records = (value.op if isinstance(value, Elementwise) else value for value in values)

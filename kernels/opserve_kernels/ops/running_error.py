@@ -110,8 +110,10 @@ def _gradient(recipe: Recipe, case: Case, arithmetic: Arithmetic) -> Estimate:
 
 
 def _after_overflow(recipe: Recipe, case: Case) -> Any:
-    """A term may overflow the working type and still lead to a finite result, as in 1/√(x² + 1).
-    A port may then be as far off as opserve's own kernel is."""
+    """The bound where a term overflows but the result is finite, as in 1/√(x² + 1).
+
+    A port may then be as far off as opserve's own kernel is.
+    """
     largest, values = np.finfo(case.working).max, _forwards(recipe, case, Arithmetic(case.working))
     overflows = functools.reduce(np.logical_or, (np.abs(v.value) > largest for v in values))
     if not overflows.any():

@@ -64,8 +64,11 @@ def _gradient(builder: AnyBuilder, out: Tensor, out_grad: Tensor, axis: int) -> 
 
 
 class Normaliser(NamedTuple):
-    """Σexp(x - peak) is kept as its excess over 1. A confident row's excess is far below 1, and
-    adding the 1 would round away all that its loss and gradient are made of."""
+    """The softmax denominator Σexp(x - peak), kept as its excess over 1.
+
+    A confident row's excess is far below 1, and adding the 1 would round away its loss and
+    gradient.
+    """
 
     peak: Tensor
     excess: Tensor  # float64

@@ -1,4 +1,4 @@
-"""The fields of a kernel's Arguments struct: worked out once for a plan, and packed on each run."""
+"""The fields of a kernel's Arguments struct: worked out once per plan, and packed on each run."""
 
 import itertools
 import math
@@ -21,8 +21,11 @@ Field = int | Place | Parameter
 
 
 class MemoryMap:
-    """A plan's places, and what a GPU needs besides: scratch space after the plan's part of the
-    arena, and a table of the axes that do not fit among a kernel's arguments."""
+    """Where a plan's values lie in device memory.
+
+    It adds what only a GPU needs: scratch space after the plan's part of the arena, and a table of
+    the axes that do not fit among a kernel's arguments.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.arena_bytes = self._scratch_start = self._scratch_end = plan.arena_bytes
@@ -74,7 +77,7 @@ def _pack_parameter(parameter: Parameter, attrs: Sequence[Attrs]) -> bytes:
 
 
 def pack(fields: Iterable[Field], addresses: Sequence[int], attrs: Sequence[Attrs]) -> bytes:
-    """`addresses` has the start of each slot on the device."""
+    """Pack the fields as bytes. `addresses` has the start of each slot on the device."""
     parts = []
     for field in fields:
         if isinstance(field, Parameter):

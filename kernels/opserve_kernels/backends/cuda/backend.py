@@ -20,14 +20,14 @@ class CudaBackend(Backend):
     def __init__(
         self, gpu: Device, chunk_elements: int = CHUNK_ELEMENTS, max_blocks: int = MAX_BLOCKS
     ) -> None:
-        """`chunk_elements` is a multiple of 4, since random draws come four at a time."""
+        """`chunk_elements` must be a multiple of 4, since random draws come four at a time."""
         self.gpu = gpu
         self.device = f"cuda:{gpu.index}"
         self.description = gpu.name
         self.memory_bytes = gpu.memory_bytes
         self.chunk_elements = chunk_elements
         self.max_blocks = max_blocks
-        # An executable holds its own kernels, so leaving this cache unloads none in use.
+        # An executable holds its own kernels, so eviction from this cache unloads none in use.
         self.load = functools.lru_cache(CACHED_KERNELS)(lambda kernel: gpu.load(render(kernel)))
         self._pinned: set[int] = set()
 

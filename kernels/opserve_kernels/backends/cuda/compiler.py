@@ -32,7 +32,7 @@ def nvrtc_version() -> str:
 
 
 def architecture_for(major: int, minor: int) -> str:
-    """Machine code also runs on later GPUs of the same major version."""
+    """The architecture to compile for. Its code also runs on later GPUs of that major version."""
     _, known = _nvrtc().nvrtcGetSupportedArchs()
     if fitting := [number for number in known if 10 * major <= number <= 10 * major + minor]:
         return f"sm_{max(fitting)}"
@@ -71,7 +71,7 @@ def cache_folder() -> Path:
 
 
 def cached_cubin(source: str, architecture: str) -> bytes:
-    """A file starts with its contents' digest, so a damaged one is compiled again."""
+    """Compile, or read from the cache. Each file starts with a digest, so damage is detected."""
     key = hashlib.sha256(repr((source, architecture, OPTIONS, nvrtc_version())).encode())
     path = cache_folder() / "cuda" / f"{key.hexdigest()}.kernel"
     with contextlib.suppress(OSError):

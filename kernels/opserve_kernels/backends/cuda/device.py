@@ -1,4 +1,4 @@
-"""What the CUDA back end asks of a GPU."""
+"""The interface between the CUDA back end and a real or simulated GPU."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -38,8 +38,10 @@ class Gemm(NamedTuple):
 
 
 class Device(Protocol):
-    """Work is queued in order on its stream, and streams are not ordered with each other.
-    Any call may raise MemoryError, or DeviceLostError once the context is beyond repair."""
+    """A GPU. Work runs in order within a stream, and streams are not ordered with each other.
+
+    Any call may raise MemoryError, or DeviceLostError once the context is beyond repair.
+    """
 
     index: int
     name: str

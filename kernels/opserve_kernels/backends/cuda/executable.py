@@ -63,7 +63,7 @@ def _commands(task: Task, memory: MemoryMap) -> Iterable[Launch | Gemms]:
 
 
 def _kernels_for_other_shapes(task: Task) -> Iterator[Kernel]:
-    """A longer reduction has further passes, and a product of other views copies them."""
+    """The further kernels that other shapes may need: for longer reductions, and for copies."""
     if isinstance(task, Product):
         yield conversion(task.out.dtype, task.out.dtype)
     elif isinstance(task, Pass):
@@ -98,7 +98,7 @@ class CudaExecutable(Executable):
         return [slot for slot in slots if slot != ARENA]
 
     def _long_whole_slots(self, task: Task) -> list[int]:
-        """Of a map that is longer than a chunk, the slots that it goes through once, in order."""
+        """For a map longer than a chunk, the slots that it reads or writes once, in order."""
         if not isinstance(task, Pass) or task.totals or task.size <= self.backend.chunk_elements:
             return []
         accesses = (*task.sources, *task.results)
@@ -143,7 +143,7 @@ class CudaExecutable(Executable):
 
 
 class _Run:
-    """The device memory of one run. A host array has some only while it is needed."""
+    """The device memory of one run. A host array has a device copy only while that is needed."""
 
     def __init__(
         self, executable: CudaExecutable, attrs: Sequence[Attrs], arrays: Sequence[Array]
@@ -170,7 +170,7 @@ class _Run:
         return slot < self._executable.first_result_slot
 
     def queue(self, work: _Work) -> Iterator[None]:
-        """Yields before the task, and between the calls of a product."""
+        """Queue one task. Yields before it, and between the cuBLAS calls of a product."""
         yield
         streamed = [slot for slot in work.streamable if slot in self._on_host]
         for slot in work.slots:
@@ -199,7 +199,9 @@ class _Run:
         self._gpu.launch(function, blocks, arguments, stream)
 
     def _stream(self, command: _Loaded, slots: list[int]) -> None:
-        """Do a map in chunks, which take turns on the side streams so that their copies overlap."""
+        """Run a map in chunks, rotating through the side streams so that copies overlap with
+        compute.
+        """
         size, chunk = command.launch.items, self._backend.chunk_elements
         starts = range(0, size, chunk)
         streams = range(1, STREAMS)[: len(starts)]
@@ -221,7 +223,8 @@ class _Run:
     ) -> None:
         parts = {slot: self._on_host[slot][first:end] for slot in staging}
         for slot, part in parts.items():
-            # A kernel counts from the whole tensor's start, so it is told where that would be.
+            # A kernel indexes from the whole tensor's start, so pass the address that that would
+            # have.
             self._addresses[slot] = staging[slot].address - first * part.itemsize
             if self._is_input(slot):
                 self._gpu.copy_in(staging[slot].address, part.ctypes.data, part.nbytes, stream)

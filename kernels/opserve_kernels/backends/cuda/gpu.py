@@ -45,7 +45,7 @@ def _cublas() -> Any:
 
 
 def count_gpus() -> int:
-    """At least 1; otherwise BackendError says what is missing."""
+    """The number of GPUs. If there is none, BackendError says what is missing."""
     runtime = _cupy().cuda.runtime
     try:
         return int(runtime.getDeviceCount())
@@ -110,13 +110,17 @@ class Gpu:
         self._streams = [self._cuda.Stream.null, *side]
 
     def select(self) -> None:
-        """The earlier choice is not put back: choosing GPU 0 would make a context on it too."""
+        """Make this GPU current.
+
+        The previous one is not restored, which would make a context on it.
+        """
         self._runtime.setDevice(self.index)
 
     def recover_from(self, error: RuntimeError) -> None:
-        """Return only if the call that failed is worth another try.
+        """Return if the failed call is worth retrying, and raise otherwise.
 
-        An error is sticky if the next call fails too. Asking catches those that cuBLAS renames.
+        An error is sticky if the next call fails too. Testing that also catches errors that cuBLAS
+        renames.
         """
         try:
             self._runtime.deviceSynchronize()

@@ -1,4 +1,4 @@
-"""Turn each task but a product into kernel launches."""
+"""Turn each task, other than a matrix product, into kernel launches."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def scatter_launches(task: Scatter, memory: MemoryMap) -> Iterator[Launch]:
 
 
 def top_k_launches(task: TopK, memory: MemoryMap) -> Iterator[Launch]:
-    """The rounds of a merge sort, which pass the places to and fro between two scratch tensors."""
+    """The rounds of a merge sort, whose indices alternate between two scratch tensors."""
     out, (keys,) = task
     (rows, count), k = keys.shape, out.shape[1]
     widths = [1 << power for power in range(max(1, (count - 1).bit_length()))]

@@ -24,7 +24,7 @@ class BatchAxis(NamedTuple):
 
 
 class Gemms(NamedTuple):
-    """One call covers one batch axis, so it is repeated along the others."""
+    """A series of cuBLAS calls. Each covers one batch axis, and is repeated along the others."""
 
     call: Gemm  # without its addresses
     places: list[Place]  # of a, b and c
@@ -65,7 +65,7 @@ def _matrices(tensor: Tensor, stride: int) -> Matrices:
 
 
 def _batch_axes(tensors: Sequence[Tensor]) -> list[BatchAxis]:
-    """Neighbouring axes become one where every tensor allows that."""
+    """The batch axes, with neighbours merged where every tensor's strides allow it."""
     axes: list[BatchAxis] = []
     for number in reversed(range(tensors[0].rank - 2)):
         size, strides = tensors[0].shape[number], tuple(t.strides[number] for t in tensors)

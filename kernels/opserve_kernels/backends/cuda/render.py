@@ -24,7 +24,7 @@ THREADS = 256
 # than this, one pack of each is enough for that, and two would need too many registers.
 MAX_TENSORS_FOR_TWO_PACKS = 4
 
-# Asking for only one block at a time lets the compiler take more registers, where it would spill.
+# Asking for only one resident block lets the compiler use more registers instead of spilling.
 _SIGNATURE = (
     f'extern "C" __global__ void __launch_bounds__(THREADS, 1) {ENTRY_POINT}(const Arguments args)'
 )
@@ -37,19 +37,19 @@ class IndexKernel(NamedTuple):
 
 
 class MapShape(NamedTuple):
-    """How a kernel with no reduction shares out its elements."""
+    """How a kernel with no reduction divides its elements among threads."""
 
     width: int  # of a pack: a thread's consecutive elements
     packs: int  # for each thread
 
     @property
     def tile(self) -> int:
-        """What a block computes before it strides on."""
+        """The elements that a block computes in one iteration of its grid-stride loop."""
         return THREADS * self.packs * self.width
 
 
 class PatchShape(NamedTuple):
-    """How a kernel with reductions shares out its elements."""
+    """How a kernel with reductions divides its elements among threads."""
 
     team: int  # the threads that work on one patch
     band: int  # its rows
@@ -94,7 +94,7 @@ def _index_kernel(kernel: IndexKernel) -> str:
 
 
 def _fields(body: Body) -> list[str]:
-    """Each takes a multiple of 8 bytes, so there is no padding to work out."""
+    """The struct's fields. Each takes a multiple of 8 bytes, so there is no padding."""
     declarations = {
         "tensor": "View<{0}> in{1};",
         "scalar": "alignas(8) {0} in{1};",

@@ -64,7 +64,7 @@ def _multiply(a: HostArray, b: HostArray, out: HostArray, threads: int) -> Itera
 
 
 def _places(index: HostArray, count: int) -> tuple[HostArray, ...]:
-    """What picks a `Gather`'s elements from a source with `count` on its middle axis."""
+    """The NumPy index for a `Gather`, from a source whose middle axis has size `count`."""
     outer, _, inner = (np.arange(size) for size in index.shape)
     wrapped = np.where(index < 0, index + np.int64(count), index)
     return outer.reshape(-1, 1, 1), wrapped.clip(0, count - 1), inner

@@ -90,7 +90,7 @@ def _load(operand: Operand, argument: Any, first: int, count: int) -> Any:
 
 @functools.lru_cache(maxsize=CACHED_KERNELS)
 def _constants(kernel: Kernel) -> list[Any]:
-    """One place for each instruction's value, with the constants filled in."""
+    """A list with a slot for each instruction's value, and the constants filled in."""
     return [
         np.array([i.immediate], f"i{ITEM_BYTES[i.dtype]}").view(i.dtype)
         if i.primitive == "constant"

@@ -52,8 +52,11 @@ def _either(first: Expr | None, second: Expr | None) -> Expr | None:
 
 
 def _backwards(formula: Formula, index: int, upstream: Expr, *arguments: Expr) -> Expr | None:
-    """A value that only one side of a select uses has no effect where the other side is chosen.
-    Its gradient there is 0, even if its slope is infinite or NaN."""
+    """Reverse-mode differentiation of a formula's instructions.
+
+    A value that only one side of a select uses has no effect where the other side is chosen. Its
+    gradient there is 0, even if its slope is infinite or NaN.
+    """
     tape, result = upstream.tape, formula(*arguments)
     used_if: dict[int, Expr | None] = {result.position: None}  # None: always
     instructions = list(tape.positions)
@@ -86,8 +89,10 @@ def _operands(dtypes: Sequence[str]) -> list[Expr]:
 
 
 def primitives_with_gradients(formula: Formula, inputs: int, scalars: int, limit: int) -> int:
-    """How many a formula and its inputs' gradients come to in float64, where functions are longest.
-    Counting stops soon after `limit`."""
+    """Count the primitives of a formula and its gradients in float64, where there are most.
+
+    Counting stops soon after `limit`.
+    """
     upstream, *arguments = _operands(["float64"] * (1 + inputs + scalars))
     result, recorded = formula(*arguments), upstream.tape.positions
     for index in range(inputs if result.dtype in FLOATS else 0):

@@ -176,7 +176,7 @@ def cos(x: Expr) -> Expr:
 
 
 def _to_the_winner(upstream: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
-    """Tied values share it equally, and NaN counts as the winner."""
+    """The gradient of maximum or minimum. Tied values share it equally, and NaN wins."""
     x_wins, y_wins = (value.equals(out) | ~value.equals(value) for value in (x, y))
     share = select(x_wins & y_wins, upstream * 0.5, upstream)
     return [select(x_wins, share, 0), select(y_wins, share, 0)]

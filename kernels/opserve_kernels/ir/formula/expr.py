@@ -29,7 +29,7 @@ def constant_of(value: float, dtype: str) -> Instruction:
 
 
 class Tape:
-    """Instructions in an order that runs, each recorded once."""
+    """A list of instructions in dependency order, with no duplicates."""
 
     def __init__(self) -> None:
         self.positions: dict[Instruction, int] = {}
@@ -180,7 +180,7 @@ def identity(x: Expr) -> Expr:
 
 
 def _saturated(x: Expr, dtype: str) -> Expr:
-    """The primitive is defined only for values that fit, so it is given no others."""
+    """Convert a float to an integer, clamping first: the primitive is undefined out of range."""
     whole, info = "int64" if dtype == "int64" else "int32", np.iinfo(dtype)
     is_over, is_under = x >= float(info.max + 1), x < float(info.min)
     fitting = select(is_over | ~x.equals(x), 0, select(is_under, float(info.min), x))

@@ -43,8 +43,11 @@ class Stage(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """A total starts at `neutral`. With a term it becomes total + term for a sum. For a maximum it
-    becomes the term if that is greater or is NaN, and likewise for a minimum."""
+    """A sum, maximum or minimum. The total starts at `neutral`.
+
+    A sum adds each term. A maximum takes the term if that is greater or is NaN, and a minimum
+    likewise.
+    """
 
     reducer: Reducer
     along_rows: bool  # else down columns

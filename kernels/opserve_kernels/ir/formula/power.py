@@ -69,7 +69,7 @@ def _of_size(size: Expr, y: Expr) -> Expr:
 
 
 def _gradients(upstream: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
-    """y·xʸ/x where it can be had, since rounding y - 1 would cost xʸ⁻¹ many digits."""
+    """The gradients of xʸ. y·xʸ/x is used where possible, since rounding y - 1 loses digits."""
     is_out_of_range = (abs(out) < 2.0 ** (1 - EXPONENT_BIAS[x.dtype])) | abs(out).equals(math.inf)
     from_out = select(abs(x) < 1, y * out / x, y * (out / x))  # so that no step overflows early
     by_x = select(y.equals(0), 0, select(is_out_of_range, y * power(x, y - 1), from_out))

@@ -65,7 +65,7 @@ _FUNCTIONS: Mapping[str, Formula] = {
 
 
 def terms_of(result: Value, parameters: Sequence[Value]) -> tuple[Term, ...]:
-    """It uses a stack of its own, since a formula may be deeper than Python's."""
+    """Flatten a value to terms. It is iterative, since a formula may exceed the recursion limit."""
     terms = [Term("parameter")] * len(parameters)
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     known: dict[Term, int] = {}

@@ -58,7 +58,7 @@ def _arranged(c: Context, operand: _Operand, axes: Sequence[str]) -> Tensor:
 
 
 def _diagonals(c: Context, operand: _Operand) -> _Operand:
-    """An axis that is named twice becomes every (size + 1)th element of the two as one."""
+    """Take the diagonal for a repeated letter: every (size + 1)th element of the merged axes."""
     x, axes = operand
     while twice := next((axis for axis in axes if axes.count(axis) > 1), None):
         pair = [number for number, axis in enumerate(axes) if axis == twice][:2]
@@ -82,7 +82,7 @@ def _summed(c: Context, operand: _Operand, kept: Collection[str]) -> _Operand:
 
 
 def _multiplied(c: Context, a: _Operand, b: _Operand, later: Collection[str]) -> _Operand:
-    """`later` has the axes that the output or another operand needs."""
+    """Multiply two operands. `later` has the axes that the output or another operand needs."""
     a, b = _summed(c, a, {*later, *b.axes}), _summed(c, b, {*later, *a.axes})
     sizes = dict(zip(a.axes, a.tensor.shape, strict=True))
     for axis, size in zip(b.axes, b.tensor.shape, strict=True):

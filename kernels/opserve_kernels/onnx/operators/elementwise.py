@@ -102,7 +102,7 @@ def mod(c: Context, x: Tensor, y: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
 
 @operator("Cast", "CastLike")
 def cast(c: Context, x: Tensor, **_: Any) -> Tensor:
-    """Unlike our own op's, its integers wrap round. The other attributes are for 8-bit floats."""
+    """ONNX's Cast. Unlike our `cast`, integers wrap. The other attributes are for 8-bit floats."""
     dtype = c.node.dtypes[0]
     return c.apply(is_true, x, dtype=dtype) if dtype == "bool" else c.builder.convert(x, dtype)
 

@@ -14,7 +14,7 @@ from opserve_kernels.ops.indexing import take, take_along
 
 
 def check_indices(c: Context, index: Tensor, size: int, guarded: Tensor) -> None:
-    """The index is the node's last input. A constant is checked now, and not on each run."""
+    """Check the node's last input as indices. A constant is checked now, and not on each run."""
     name, values = quote(c.node.inputs[-1]), c.values_of(index)
     if values is None or values.size > 1:
         c.builder.check_indices(name, index, range(-size, size), guarded)

@@ -96,7 +96,7 @@ def _shifted(c: Context, x: Tensor, axis: int, distance: int) -> Tensor:
 
 @operator("CumSum", known=("axis",))
 def cumulative_sum(c: Context, x: Tensor, *, axis: Ints, **flags: int) -> Tensor:
-    """Each round doubles the number of terms in every sum, so the order depends on places alone."""
+    """A prefix sum by doubling, so the order of additions depends only on positions."""
     along = axis_of(only("axis", axis), x.rank)
     if not x.size:
         return x

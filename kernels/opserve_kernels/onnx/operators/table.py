@@ -19,8 +19,10 @@ OPERATORS: dict[str, Operator] = {}
 def operator(
     *names: str, known: tuple[str, ...] = (), reads_values: bool = True
 ) -> Callable[[Function], Function]:
-    """The `known` inputs come as attributes, each a flat tuple. Most of them were attributes in
-    older opsets, so one function serves both forms."""
+    """Register an operator. Its `known` inputs are passed as attributes, each a flat tuple.
+
+    Most of them were attributes in older opsets, so one function serves both forms.
+    """
 
     def enter(function: Function) -> Function:
         OPERATORS.update({name: Operator(name, function, known, reads_values) for name in names})
