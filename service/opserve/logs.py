@@ -18,7 +18,7 @@ _threshold = logging.CRITICAL + 1
 
 
 def log(level: int, message: str, **fields: Any) -> None:
-    """Cheaper than `logging`, for the line that every call writes."""
+    """Queue a log line. This is cheaper than `logging`, which matters since every call logs."""
     if level >= _threshold:
         _pending.append({"time": time.time(), "level": level, "message": message, **fields})
 

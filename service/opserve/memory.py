@@ -1,4 +1,4 @@
-"""The front end's shared memory, and the in-flight budget that it is lent under."""
+"""The front end's shared memory, and the budget that limits how much calls may hold."""
 
 import bisect
 import mmap
@@ -25,9 +25,9 @@ ALIGNMENT = 64
 SMALLEST_BUFFER = 1 << 16
 IDLE_SECONDS = 30
 MAX_IDLE_BUFFERS = 256
-# Calls up to this size may also use the last part of the budget, which larger ones cannot fill.
+# The last part of the budget is reserved for calls up to this size.
 SMALL_CALL = 1 << 20
-# The JSON values of a request, apart from its tensors' numbers. No node needs this many.
+# These limit a request's JSON values, apart from its tensors' numbers. No node needs this many.
 VALUES_PER_NODE, LEAST_FIELD_VALUES = 32, 1 << 21
 # A call's first buffers fit its tensors, so that the next call like it can use them again.
 _FITTED_BUFFERS = 8
@@ -35,7 +35,7 @@ _ADDRESS = attrgetter("address")
 
 
 class Buffer:
-    """Anonymous, so it needs no room in /dev/shm and cannot outlive the processes that map it."""
+    """A shared memory buffer. It is anonymous, so it needs no room in /dev/shm and cannot leak."""
 
     def __init__(self, number: int, size: int) -> None:
         self.number = number
@@ -65,7 +65,7 @@ class Block(NamedTuple):
 
 
 def _size_class(nbytes: int) -> int:
-    """Eight classes to each doubling, so that a buffer is under an eighth too large."""
+    """Round a size up. There are eight classes per doubling, so under an eighth is wasted."""
     if nbytes <= SMALLEST_BUFFER:
         return SMALLEST_BUFFER
     step = max(SMALLEST_BUFFER, 1 << nbytes.bit_length() - 4)
@@ -73,7 +73,7 @@ def _size_class(nbytes: int) -> int:
 
 
 class SharedMemory:
-    """Recycles buffers, because a fresh page costs more than most kernels spend on it."""
+    """A pool of buffers. They are reused, because a page fault costs more than most kernels."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -165,7 +165,7 @@ class SharedMemory:
                 self._close_longest_idle()
 
     def close_unused(self) -> bool:
-        """Returns whether that closed the last of the idle buffers."""
+        """Close the buffers that are idle too long. Returns whether the last one was closed."""
         with self._lock:
             cutoff, had_some = time.monotonic() - IDLE_SECONDS, bool(self._idle)
             while self._idle and next(iter(self._idle)).idle_since < cutoff:
@@ -184,8 +184,11 @@ class SharedMemory:
 
 
 class Arena(Memory):
-    """One call's memory. It goes back when the last holder lets go: the handler, once the socket
-    has drained; a decoding thread; and a worker, once it has answered or been reaped."""
+    """One call's memory, which is reference counted.
+
+    The handler holds it until the reply has been sent, a decoding thread until it ends, and a
+    worker until it has answered or died. Then its buffers return to the pool.
+    """
 
     is_recycled = True  # whether its buffers are kept for later calls
     _on_release: tuple[Callable[[], None], ...] = ()
@@ -206,7 +209,7 @@ class Arena(Memory):
         self._shared.charge(self, nbytes)
 
     def take(self, nbytes: int) -> Block:
-        """The bytes are another call's leftovers, so all of them must be written before use."""
+        """Allocate a block. It holds an earlier call's data, so write every byte before use."""
         self._shared.charge(self, nbytes)
         buffer, room = self._open, self._room
         if buffer is None or nbytes > room:
@@ -218,7 +221,7 @@ class Arena(Memory):
         return Block(buffer.number, offset, buffer.view[offset : offset + nbytes])
 
     def _next_buffer_size(self, nbytes: int) -> int:
-        """Many tensors share buffers that double in size, since each buffer takes descriptors."""
+        """Buffers double in size and are shared by tensors, since each uses file descriptors."""
         if len(self.buffers) < _FITTED_BUFFERS:
             return nbytes
         doubled = min(self.charged, self._shared.headroom)
@@ -238,7 +241,7 @@ class Arena(Memory):
         return None
 
     def share(self, array: Array) -> Place:
-        """Where a worker finds `array`, or a copy of it if it lies outside this arena."""
+        """The location of `array` for a worker. It is copied into this arena if it lies outside."""
         if place := self._locate(array):
             return place
         buffer, offset, view = self.take(array.nbytes)

@@ -15,12 +15,12 @@ THREADS_PER_KEY = 4
 
 @functools.lru_cache(maxsize=16)
 def _threads_of(owner: str) -> ThreadPoolExecutor:
-    """Each API key has its own, so that its work never queues behind another key's."""
+    """The thread pool of one API key, so that its work never queues behind another key's."""
     return ThreadPoolExecutor(THREADS_PER_KEY, thread_name_prefix="codec")
 
 
 async def run_work(arena: Arena, work: Callable[[], T], *, is_long: bool) -> T:
-    """A thread outlives a cancelled caller, so it holds the arena itself."""
+    """Run work, on a thread if it is long. The thread holds the arena, in case of cancellation."""
     if not is_long:
         return work()
     loop = asyncio.get_running_loop()

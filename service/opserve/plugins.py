@@ -1,7 +1,8 @@
 """Load the operator's plug-in files.
 
-A file runs once, here, and leaves only recipes, which are plain data. Workers are sent those, so
-they compute what this process checked, whatever becomes of the file or of anything that it imports.
+Each file runs once, in this process, and its formulas are recorded as plain data, called recipes.
+Workers are sent those, so they compute what this process checked, whatever becomes of the file or
+of anything that it imports.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ _REQUEST_FIELDS = (*OpFields.model_fields, "inputs")
 
 
 def load(paths: Iterable[Path]) -> tuple[Recipe, ...]:
-    """In order of name. Raises StartError for a broken file, naming its line."""
+    """Load the files, and return their recipes sorted by name. A broken file raises StartError."""
     owners = dict.fromkeys(builtin_ops(), "a built-in op")
     recipes = []
     for path in {path.resolve(): path for path in paths}.values():
@@ -52,7 +53,7 @@ def ops_with(recipes: Iterable[Recipe]) -> Registry:
 
 @contextlib.contextmanager
 def _blaming(path: Path, place: str) -> Iterator[None]:
-    """Name the file's line that was running when an error came, or else `place`."""
+    """Report an error with the plug-in's line that was running, or else with `place`."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -23,7 +23,8 @@ from opserve.version import VERSION
 
 logger = logging.getLogger(__name__)
 
-# After each system call, the event loop waits this long for every busy thread to let it run.
+# Python's thread switch interval. After each system call, the event loop may wait this long for
+# each busy thread to release the GIL.
 _THREAD_TURN_SECONDS = 0.001
 
 
@@ -88,7 +89,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
             await starting
             await service.workspaces.homes.sweep()
             background.append(asyncio.create_task(service.workspaces.homes.keep_sweeping()))
-            gc.freeze()  # little that is loaded by now becomes garbage, so it is not searched again
+            gc.freeze()  # the objects loaded so far are permanent, so collections can skip them
             await server.serve_on(listener, lambda: _announce(settings, listener, pool))
     finally:
         for task in background:

@@ -17,7 +17,7 @@ CORES_PER_WORKER = 8
 MOST_DESCRIPTORS = 1 << 16
 # Python's garbage collector stops the event loop for longer the more calls are in progress.
 _DEFAULT_CONNECTIONS = 8192
-_MEMORY_PER_CONNECTION = 1 << 19  # twice what a client can make one hold outside any call
+_MEMORY_PER_CONNECTION = 1 << 19  # twice the most that an idle connection can hold
 ENVIRONMENT_ONLY = ("api_keys",)  # a flag would show them to every user of the machine
 REPEATABLE = ("plugin", "op")  # in the environment, these are comma-separated
 
@@ -29,7 +29,7 @@ def _split(value: object) -> object:
 
 
 def _whole(value: object) -> object:
-    """Let a count be written as 4e6."""
+    """Parse a count, which may be written as 4e6."""
     return float(value) if isinstance(value, str) and "e" in value.lower() else value
 
 
@@ -151,7 +151,7 @@ class Settings(BaseSettings):
 
     @property
     def state_folder(self) -> str | None:
-        """As workers are told it, whose working folder may differ."""
+        """The absolute path, since a worker's working folder may differ."""
         return str(self.state_dir.resolve()) if self.state_dir else None
 
     @property
@@ -175,11 +175,11 @@ class Settings(BaseSettings):
 
     @property
     def buffer_limit(self) -> int:
-        """Each takes two descriptors, since Python's mmap keeps one of its own."""
+        """The most shared buffers. Each takes two descriptors, since mmap keeps its own."""
         return _third_of_descriptors()
 
 
 def _third_of_descriptors() -> int:
-    """A thirty-second is first set aside, for the workers' sockets and the process's own files."""
+    """A third of the file descriptors, after 1/32 is set aside for workers' sockets and files."""
     descriptors = min(os.sysconf("SC_OPEN_MAX"), MOST_DESCRIPTORS)
     return (descriptors - max(64, descriptors // 32)) // 3

@@ -54,7 +54,7 @@ def _digest(key: bytes) -> bytes:
 
 
 class Teams:
-    """Keys are looked up by their digests, so the time that takes shows nothing of any key."""
+    """Finds a key's team. Lookups use digests, so their timing reveals nothing about a key."""
 
     def __init__(self, settings: Settings) -> None:
         self._file = settings.keys_file
@@ -90,7 +90,7 @@ class Teams:
 
 
 def _read_file(path: Path) -> dict[bytes, Team]:
-    """Raises ValueError, whose message never quotes a key."""
+    """Read a keys file. Raises ValueError, whose message never quotes a key."""
     teams: dict[bytes, Team] = {}
     for name, table in _read_toml(path).items():
         entry = _parse_entry(name, table)

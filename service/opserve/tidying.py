@@ -13,8 +13,11 @@ _MOST_SPARES = 256  # of each kind of object that asyncio and uvloop keep for re
 
 
 async def _renew_spares() -> None:
-    """Python frees its heap 1 MiB at a time, and the spares that are left from a burst lie all over
-    it. Take them all, and give back newer objects first, so that those become the spares."""
+    """Replace the objects in asyncio's and uvloop's free lists with newer ones.
+
+    Python frees its heap 1 MiB at a time, and the objects that a burst leaves in those lists are
+    scattered over it. So take them all, and release newer objects first, to refill the lists.
+    """
     loop = asyncio.get_running_loop()
     future = loop.create_future()
     held = []
@@ -34,7 +37,7 @@ async def keep_tidy(memory: SharedMemory) -> None:
             await asyncio.sleep(1)
             if memory.close_unused():
                 break
-        sys._clear_type_cache()  # it holds on to names in the same way
+        sys._clear_type_cache()  # this cache also keeps scattered objects alive
         await _renew_spares()
         gc.collect()  # an idle Python never looks for garbage
         if platform.libc_ver()[0] == "glibc":  # which keeps freed memory until it is asked

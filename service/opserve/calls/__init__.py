@@ -1,1 +1,1 @@
-"""From a decoded request to its results, whichever protocol it came by."""
+"""Check a decoded request, run it on a worker and return its results, for every protocol."""

@@ -9,8 +9,11 @@ from opserve_kernels.ops.attrs import Attrs, ModelAttrs, RandomAttrs
 
 
 def if_seed_is_drawn(op: str, attrs: Attrs) -> RandomAttrs | None:
-    """A gradient op accepts `fix_seed` as its forward op does, but never draws. A stored op draws,
-    whatever its name."""
+    """The attributes, if the service must choose a random seed for this node.
+
+    A gradient op accepts `fix_seed` as its forward op does, but never gets a new seed. A stored op
+    gets one even if its name ends in `_grad`.
+    """
     if not (attrs.has_drawn_seed and isinstance(attrs, RandomAttrs)):
         return None
     return attrs if isinstance(attrs, ModelAttrs) or not op.endswith("_grad") else None
@@ -18,7 +21,7 @@ def if_seed_is_drawn(op: str, attrs: Attrs) -> RandomAttrs | None:
 
 class UsedAttrs(NamedTuple):
     by_node: list[dict[str, Any]]  # nodes that share an `Attrs` share a dict
-    drawn: dict[int, RandomAttrs]  # of the nodes whose seeds the service draws
+    drawn: dict[int, RandomAttrs]  # the nodes whose seeds the service chooses
     lack_offsets: list[int]  # the random nodes that take the request's offset
 
     @classmethod

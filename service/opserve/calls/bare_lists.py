@@ -1,4 +1,4 @@
-"""The dtypes of lists that came with none."""
+"""Choose dtypes for inputs that came as plain JSON lists."""
 
 from collections.abc import Mapping
 
@@ -25,7 +25,7 @@ def kind_of(numbers: BareList) -> ListKind:
 def bare_dtypes(
     ops: Registry, graph: Graph, bare: Mapping[str, BareList], typed: Mapping[str, str]
 ) -> dict[str, str]:
-    """`typed` has the dtypes of the other inputs, which only a single op's lists follow."""
+    """A dtype for each plain list. In a single op, lists follow the `typed` inputs' dtypes."""
     if graph.is_single_op:
         kinds = {name: kind_of(numbers) for name, numbers in bare.items()}
         return ops[graph.nodes[0].op].list_dtypes(kinds, typed)

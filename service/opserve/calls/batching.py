@@ -13,7 +13,7 @@ _MOST_SHARED_BYTES = 1 << 16
 
 
 def rows_of(call: Call, structure: bytes, results: Mapping[str, Spec]) -> Rows | None:
-    """None: it runs alone."""
+    """How a call's rows can be batched, or None if it must run alone."""
     if not _is_plain_call_of_batched_op(call):
         return None
     graph, specs, uses = unpack_structure(structure)

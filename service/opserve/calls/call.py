@@ -27,7 +27,7 @@ class Call:
     graph: Graph
     attrs: list[Attrs]
     tensors: Mapping[str, Tensor]
-    # The reply's name for each result, to the graph's. It is empty if the graph `wants_all`.
+    # Maps each result's name in the reply to its name in the graph. Empty if the graph `wants_all`.
     outputs: Mapping[str, str]
     options: Computing
     keep: Mapping[str, str] = field(default_factory=dict)
@@ -114,7 +114,7 @@ def store_call(snapshot: Snapshot, tensors: Mapping[str, Tensor], options: Compu
 
 
 def copy_call(snapshot: Snapshot, refs: Mapping[str, Ref], options: Computing) -> Call:
-    """Read a workspace's tensors, or stored ops' weights."""
+    """A call that only copies out a workspace's tensors or stored ops' weights."""
     return Call(snapshot, Graph((), tuple(refs)), [], refs, {n: n for n in refs}, options)
 
 

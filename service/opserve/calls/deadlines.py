@@ -1,5 +1,7 @@
-"""Like `asyncio.timeout`, whose timer is a twentieth of a small call's work. Here a call gets one
-only if it is still running at the next look."""
+"""A cheaper `asyncio.timeout`, whose timer would cost a twentieth of a small call.
+
+One periodic check looks at all calls, and starts a timer only for those still running.
+"""
 
 import asyncio
 

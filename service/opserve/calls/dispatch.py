@@ -26,12 +26,12 @@ from opserve_kernels.errors import OpError
 
 
 class KnownCall(NamedTuple):
-    """A request that was prepared before, and so has not been decoded."""
+    """A request that matches a cached, prepared call, and so has not been decoded."""
 
     prepared: Prepared
     inputs: dict[str, Place]
     options: Computing
-    decode: Callable[[], Awaitable[Call]]  # for when what its checks assumed has changed
+    decode: Callable[[], Awaitable[Call]]  # used if the cached checks turn out to be stale
     offset: int
 
 
@@ -71,7 +71,7 @@ class Dispatcher:
                 return await self.run_in(space, call, caller, check_reply)
 
     async def describe(self, call: Call, caller: Caller) -> dict[str, Spec]:
-        """A dry run."""
+        """Do a dry run: check the call, and report its values' dtypes and shapes."""
         options, stored, space = call.options, {}, None
         self._pool.check_device(options.device)
         async with Deadline(options.timeout):
@@ -87,8 +87,12 @@ class Dispatcher:
     async def run_in(
         self, space: OpenWorkspace, call: Call | KnownCall, caller: Caller, check_reply: CheckReply
     ) -> Result:
-        """The call is checked against the shapes last heard of, which another front end may have
-        changed since. So a refusal counts only once they are fresh, and the worker checks too."""
+        """Run a call in a workspace.
+
+        The call is checked against the workspace's cached shapes, which another front end may have
+        changed. So the shapes are refreshed before a call is refused, and the worker checks them
+        too.
+        """
         device = call.options.device
         if not space.worker.fits(device):
             raise invalid(f"device: expected the workspace's, {space.worker.device}, got {device}")
@@ -137,8 +141,7 @@ class Dispatcher:
         return await self._preparer.prepare(call, state, caller.arena, check_reply, tiled=tiled)
 
     def _will_be_tiled(self, device: str, space: OpenWorkspace | None) -> bool:
-        """Tiles take less memory, which counts only if every worker that could get the job has
-        them."""
+        """Whether every worker that could get the job runs it in tiles, which takes less memory."""
         for worker in [space.worker] if space else self._pool.workers:
             if not (worker.hello and worker.hello.runs_tiles) and worker.fits(device):
                 return False

@@ -31,7 +31,7 @@ def check_name(name: str) -> str:
 
 
 def check_stored_name(name: str) -> str:
-    """A workspace tensor's name must survive a comma-separated list."""
+    """Refuse a name for a workspace tensor that could not appear in a comma-separated list."""
     if "," in check_name(name) or name != name.strip():
         raise ValueError("expected a name with no comma, and no space at either end")
     return name

@@ -13,19 +13,22 @@ from opserve_kernels.ops.registry import Registry
 
 
 class _Form(NamedTuple):
-    """All of a node but the names of its values."""
+    """A node without the names of its values, so that similar nodes can share one."""
 
     op: str
     inputs: list[tuple[str, str]]  # the op's name for each, and the caller's
     outputs: list[tuple[str, str]]
     attrs: Attrs
     structure: Hashable
-    random: RandomAttrs | None  # the attributes, if each such node draws a seed of its own
+    random: RandomAttrs | None  # the attributes, if each such node needs a new seed
 
 
 def parse_nodes(ops: Registry, given: Sequence[Any]) -> tuple[tuple[Node, ...], list[Attrs]]:
-    """A long graph has few forms of node, so each form is validated once. Its nodes share one
-    `Attrs`, which is then sent to the worker and validated there only once."""
+    """Validate a graph's nodes.
+
+    A long graph has few distinct forms of node, so each form is validated once. Its nodes share one
+    `Attrs`, which the worker then also receives and validates only once.
+    """
     forms: dict[Hashable, _Form] = {}
     nodes, attrs = [], []
     for index, node in enumerate(given):
@@ -41,7 +44,7 @@ def parse_nodes(ops: Registry, given: Sequence[Any]) -> tuple[tuple[Node, ...], 
 
 
 def _form_key(node: Any) -> Hashable:
-    """None for a malformed node, which validation will then explain."""
+    """A cache key for a node's form, or None for a malformed node, which validation will report."""
     try:
         inputs, outputs = node["inputs"], node["outputs"]
         for name in (*inputs.values(), *outputs.values()):

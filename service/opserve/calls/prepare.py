@@ -25,18 +25,19 @@ from opserve_kernels.graph.composite import node_count
 from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.ir.builder import Builder
 
-# Rough speeds of one CPU core. They sort jobs by size, and spread them over the workers.
+# Rough speeds of one CPU core. They are used to estimate jobs' costs, and to spread them over the
+# workers.
 BYTES_PER_SECOND = 4e9
 FLOPS_PER_SECOND = 5e10
 SECONDS_PER_STEP = 1e-6
-SECONDS_PER_TENSOR = 5e-6  # Python hands over each input and result
+SECONDS_PER_TENSOR = 5e-6  # Python's overhead for each input and result
 
-# Past these, the work would hold up the event loop for milliseconds.
+# Longer graphs are handled on a thread, or they would block the event loop for milliseconds.
 LONG_GRAPH = 128
 LONG_LIST = 8192
 LONG_TO_LOWER = 4  # nodes
 
-# A graph of the most nodes takes about a quarter of this.
+# The size of the cache of checked graphs. The largest graph takes about a quarter of it.
 CHECKED_BYTES = 32 << 20
 _ENTRY_BYTES, _RESULT_BYTES = 2048, 256
 _STEP_BYTES = 2048  # what Python's objects take for each step of a graph that is being checked
@@ -54,13 +55,13 @@ class Prepared(NamedTuple):
     sizes: dict[str, tuple[int, int, str]]  # their bytes, elements and dtype, by the graph's names
     kept: dict[str, Spec]  # by their names in the workspace
     cost: float
-    # What the checks assumed.
+    # The workspace's layout that the checks assumed.
     layout: int | None
     tiled: bool
-    offset: int  # the request's, which `attrs` have
+    offset: int  # the request's random offset, already applied to `attrs`
 
     def redrawn(self, offset: int) -> "Prepared":
-        """For another request, which has this offset and draws seeds of its own."""
+        """A copy for another request, with that request's offset and new random seeds."""
         attrs = self.attrs.with_new_seeds().with_offset(offset)
         job = self.job._replace(attrs=attrs.pickled())
         return self._replace(job=job, attrs=attrs, offset=offset)
@@ -73,7 +74,7 @@ class _Outline(NamedTuple):
 
 
 class _Checked(NamedTuple):
-    """All that a front end needs of a program."""
+    """What a front end keeps of a lowered program."""
 
     results: dict[str, Spec]  # for a dry run, every value
     cost: float
@@ -82,7 +83,7 @@ class _Checked(NamedTuple):
 class Preparer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # Calls that differ in their run-time attributes, or in how they were sent, lower alike.
+        # Calls that differ only in run-time attributes or in wire format share an entry.
         self._checked: Cache[_Checked] = Cache(CHECKED_BYTES)
 
     async def prepare(
@@ -94,7 +95,7 @@ class Preparer:
         *,
         tiled: bool,
     ) -> tuple[Prepared, dict[str, Place]]:
-        """`check_reply` may refuse the outputs. `tiled` is whether its worker will run tiles."""
+        """Check a call. `check_reply` may refuse outputs. `tiled`: whether its worker tiles."""
         stored = (workspace and workspace.tensors) or {}
         numbers = sum([len(t.values) for t in call.tensors.values() if isinstance(t, BareList)])
         size = len(call.attrs) + len(call.tensors) + len(call.outputs)
@@ -163,8 +164,10 @@ class Preparer:
         tiled: bool,
         is_long: bool,
     ) -> _Checked:
-        """A short request can lower to a great many steps. Their memory counts as the call's, and
-        the work stops when the call does."""
+        """Lower and check a graph within the call's memory budget, stopping if the call ends.
+
+        A short request can lower to a great many steps.
+        """
         has_ended = threading.Event()
 
         def on_steps(count: int) -> None:
@@ -207,7 +210,7 @@ class Preparer:
 
 
 def _cost(program: Program) -> float:
-    """The seconds that a run takes, once it is compiled."""
+    """Estimate the seconds that a run takes, not counting compilation."""
     return (
         LEAST_COST
         + program.bytes_touched / BYTES_PER_SECOND

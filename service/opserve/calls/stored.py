@@ -9,7 +9,7 @@ from opserve_kernels.errors import unknown_name
 
 
 def stored_names(call: Call) -> set[str]:
-    """Enough of the ops' names to pin all of them again."""
+    """The names of the stored ops that a call uses, so that a repeat of it can pin them too."""
     if not call.snapshot.versions:
         return set()
     named = {tensor.op for tensor in call.tensors.values() if isinstance(tensor, Ref) and tensor.op}
@@ -18,7 +18,7 @@ def stored_names(call: Call) -> set[str]:
 
 
 def uses_of(call: Call) -> tuple[Uses, dict[str, Spec]]:
-    """Also gives the dtype and shape of each input that is a weight."""
+    """The stored ops that a call uses, and the dtype and shape of each input that is a weight."""
     snapshot, weights, specs = call.snapshot, {}, {}
     for value, tensor in call.tensors.items():
         if isinstance(tensor, Ref) and tensor.op is not None:

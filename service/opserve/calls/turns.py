@@ -1,4 +1,4 @@
-"""Lets the requests that share a name, such as a workspace's id, take turns in order."""
+"""Order the requests that use the same resource, such as one workspace."""
 
 import asyncio
 from collections import OrderedDict
@@ -10,12 +10,14 @@ class _Lock:
     def __init__(self, *, is_shared: bool) -> None:
         self.holders = 1
         self.is_shared = is_shared
-        self.waiting: OrderedDict[asyncio.Future[None], bool] = OrderedDict()  # True: it can share
+        self.waiting: OrderedDict[asyncio.Future[None], bool] = OrderedDict()  # True for a reader
 
 
 class Turns:
-    """A readers-writer lock for each name. Unlike `asyncio.Lock`, it does not search its queue for
-    each waiter that gives up."""
+    """A readers-writer lock for each name.
+
+    Unlike `asyncio.Lock`, it does not search its queue when a waiter is cancelled.
+    """
 
     def __init__(self) -> None:
         self._locks: dict[str, _Lock] = {}  # only those that are held
@@ -38,7 +40,7 @@ class Turns:
             if turn.cancelled():
                 lock.waiting.pop(turn, None)
                 _admit_next(lock)
-            else:  # its turn came just as it gave up
+            else:  # it was granted the lock just as it was cancelled
                 self.pass_on(name)
             raise
 

@@ -9,7 +9,7 @@ _WORST_SHOWN = 5
 
 
 def worst_first(result: Comparison, count: int) -> Array:
-    """The flat indices of the elements that use most of what they are allowed."""
+    """The elements' flat indices, sorted by error as a share of their tolerance, largest first."""
     erring = np.flatnonzero(result.error)
     error, allowed = result.error.flat[erring], result.allowed.flat[erring]
     with np.errstate(all="ignore"):

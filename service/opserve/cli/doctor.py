@@ -19,7 +19,7 @@ from opserve_kernels.source import example_dtypes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def _say(subject: str, text: object) -> None:
@@ -27,7 +27,7 @@ def _say(subject: str, text: object) -> None:
 
 
 def _report_gpu_requirements() -> dict[str, str]:
-    """Returns why each missing one is missing."""
+    """Print the state of each GPU requirement, and return why any are missing."""
     missing: dict[str, str] = {}
     for name, describe in gpu.REQUIREMENTS.items():
         try:
@@ -58,7 +58,7 @@ def _check(label: str, backend: Backend, peer: Backend | None, ops: Registry) ->
         total = sum(len(example_dtypes(op)) for op in ops.values())
         cases = tqdm(compare_ops(backend, peer, ops), total=total, leave=False, disable=None)
         wrong = [case for case, agree in cases if not agree]
-    except (RuntimeError, MemoryError) as error:  # the other devices still deserve their turn
+    except (RuntimeError, MemoryError) as error:  # go on to check the other devices
         _say(label, f"FAILED: {error}")
         return False
     if wrong:

@@ -23,7 +23,7 @@ from opserve_client.wire.arrow_framing import FILE_MAGIC
 from opserve_client.wire.message import Array, Layout
 
 Arrays = Mapping[str, Array]
-Facts = Mapping[str, Any]  # about the run, for the formats that have room for them
+Facts = Mapping[str, Any]  # details of the run, for formats that have metadata
 # Tensors are read on demand, since a checkpoint or a table holds much else.
 Contents = dict[str, Callable[[], Array]]
 
@@ -72,7 +72,7 @@ def _columns(schema: Any, column_named: Callable[[str], Any]) -> Contents:
         element = field.type
         while hasattr(element, "value_type"):
             element = element.value_type
-        if element == pa.uint16() and array.dtype == np.int64:  # may yet be called bfloat16
+        if element == pa.uint16() and array.dtype == np.int64:  # it may hold bfloat16 bits
             array = array.astype(np.uint16)
         return array.reshape(array.shape[1:]) if WHOLE_KEY in (schema.metadata or {}) else array
 
@@ -108,7 +108,7 @@ def _write_safetensors(path: Path, arrays: Arrays, _: Facts) -> None:
 
 
 def _write_arrow(path: Path, arrays: Arrays, facts: Facts, *, as_file: bool = True) -> None:
-    """As rows, which any dataframe library reads, if the tensors share a first axis."""
+    """Write Arrow. Tensors that share a first axis become a table, which any dataframe reads."""
     first_axes = {array.shape[:1] for array in arrays.values()}
     layout: Layout = "whole" if len(first_axes) > 1 or () in first_axes else "rows of lists"
     arrow_encode.check_fits({name: array.shape for name, array in arrays.items()}, layout)

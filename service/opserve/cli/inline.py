@@ -30,8 +30,10 @@ def _number(name: str, token: str) -> Any:
 
 
 def parse(name: str, text: str) -> BareList:
-    """Commas or spaces part the numbers, and the outer brackets may be left out. With no brackets,
-    each line is a row."""
+    """Commas or spaces separate the numbers, and the outer brackets may be left out.
+
+    With no brackets, each line is a row.
+    """
     text = bracketed(name, text.translate(_PLAIN))
     top: list[Any] = []
     open_lists = [top]
@@ -49,6 +51,6 @@ def parse(name: str, text: str) -> BareList:
 
 
 def to_array(name: str, numbers: BareList, dtype: str) -> Array:
-    """Unlike in JSON, true and false may stand for floats."""
+    """Convert parsed lists to an array. Unlike in JSON, true and false may stand for floats."""
     values = [int(value) if type(value) is bool else value for value in numbers.values]
     return lists.to_array(name, BareList(values, numbers.shape), dtype, Memory())

@@ -1,4 +1,4 @@
-"""The rows and cells of pasted numbers, where white space may mean more than a separator."""
+"""Find the rows and cells in pasted numbers, where line breaks and tabs carry meaning."""
 
 import re
 
@@ -19,7 +19,7 @@ def bracketed(name: str, text: str) -> str:
     is_wrapped = all(line.endswith(",") for line in lines[:-1]) and not text.rstrip().endswith(",")
     if "[" not in text and len(lines) > 1 and not is_wrapped:
         is_column = all(len(line.replace(",", " ").split()) <= 1 for line in lines)
-        if is_column and not all(lines):  # among rows it is only a gap, but here it is a cell
+        if is_column and not all(lines):  # in a single column, a blank line is a missing value
             raise WireError(f"{name}: expected a number on every line, got an empty one")
         filled = [line for line in lines if is_column or line.strip(",")]
         rows = [line.removesuffix(",") if is_column else f"[{line}]" for line in filled]

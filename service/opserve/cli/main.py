@@ -49,7 +49,7 @@ def _top_parser() -> _Parser:
 
 
 def _rejoined(words: Sequence[str]) -> list[str]:
-    """Undo the shell's splitting of an unquoted list, such as x=[1, -2]."""
+    """Rejoin an unquoted list that the shell has split, such as x=[1, -2]."""
     joined: list[str] = []
     for word in words:
         if joined and "=" not in word and joined[-1].count("[") > joined[-1].count("]"):

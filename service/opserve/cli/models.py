@@ -1,4 +1,4 @@
-"""The ops that the command line has no record of: ONNX files, and a service's stored ops."""
+"""Load the ops that are not built in: ONNX files, and a service's stored ops."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,12 +17,15 @@ from opserve_kernels.ops.record import Input, Op
 
 
 def is_file(word: str, url: str | None) -> bool:
-    """A stored op's name may end in .onnx too, so with a service the file has to exist."""
+    """Whether a name means an ONNX file. With a service, the file must exist.
+
+    That is because a stored op's name may end in .onnx too.
+    """
     return "/" in word or (word.lower().endswith(".onnx") and (not url or Path(word).exists()))
 
 
 def from_file(word: str) -> tuple[Op, dict[str, Array]]:
-    """The op and its weights."""
+    """Read an ONNX file, and return its op and its weights."""
     from opserve_kernels.onnx import model_op, read_model  # only a model needs the onnx package
 
     try:
@@ -33,7 +36,7 @@ def from_file(word: str) -> tuple[Op, dict[str, Array]]:
 
 
 def from_description(spelling: str, description: Mapping[str, Any]) -> Op:
-    """Enough of a stored op to read a call to it."""
+    """Build enough of an op from the service's description to parse a call to it."""
     if "version" not in description:
         raise CommandError(f"{spelling}: the service has this op from a plug-in; add its --plugin")
     info = StoredOpInfo.model_validate(description)

@@ -103,7 +103,7 @@ def _from_file(name: str, text: str, resolve: Resolve) -> Array:
 
 
 def _split(word: str, resolve: Resolve) -> tuple[str | None, str]:
-    """A model's own names may look like paths, as input.1 does."""
+    """Split a NAME=VALUE word. A model's input names may look like paths, as input.1 does."""
     name, equals, value = word.partition("=")
     if equals and _known(resolve, name):
         return name, value.strip()
@@ -169,7 +169,7 @@ def _converted(name: str, array: Array, dtype: str) -> Array:
 
 
 def _holds_floats(op: Op, name: str, *, is_bool: bool) -> bool:
-    """Whether --dtype applies. As floats, a bool mask of attention would mean something else."""
+    """Whether --dtype applies to an input. It must not turn attention's bool mask into floats."""
     return op.input(name).is_float and not (is_bool and "bool" in op.input(name).dtypes)
 
 

@@ -84,7 +84,7 @@ def _listing(summaries: Mapping[str, str], stored: Sequence[str]) -> str:
 
 
 def _served_ops(url: str, *, is_required: bool) -> list[dict[str, Any]]:
-    """A service that only the environment names may be down, and the other ops are still listed."""
+    """The service's ops. If OPSERVE_URL's service is down, the other ops are still listed."""
     try:
         with Client(url, timeout=10, retries=0) as client:
             return client._transport.run(describe_all(client._session))

@@ -47,7 +47,7 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
 
 
 def create_app(service: Service) -> ASGIApp:
-    """Ops and graphs skip FastAPI's layers, unless those are tracing."""
+    """Build the app. Ops and graphs bypass FastAPI's middleware unless tracing is on."""
     recorder, store = Recorder(Metrics(service.pool, service.memory, service.teams)), service.store
     app = _fastapi_app(service, recorder)
     call_op, call_graph = (
@@ -95,7 +95,8 @@ def _fastapi_app(service: Service, recorder: Recorder) -> FastAPI:
         *v2_routes.infer_routes(service),
         *workspace_routes.routes(service),
         *stored_routes.routes(service),
-        Route("/openapi.json", documents.answer),  # FastAPI's own would be the same for everyone
+        # unlike FastAPI's own, it depends on the caller's key
+        Route("/openapi.json", documents.answer),
     ]
     app.include_router(info_routes.router(service, recorder))
     app.include_router(v2_routes.router(service))

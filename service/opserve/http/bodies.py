@@ -19,7 +19,7 @@ _ANY_HEADER = 32 + zlib.MAX_WBITS  # gzip's or zlib's
 
 
 async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> Block:
-    """The byte at `aligned_at` gets an aligned address."""
+    """Read the whole body, placed so that the byte at `aligned_at` has an aligned address."""
     coding = exchange.header(b"content-encoding").lower()
     if coding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         detail = f"Content-Encoding: expected gzip, deflate or none, got {quote(coding)}"
@@ -38,7 +38,8 @@ async def read_body(exchange: Exchange, arena: Arena, aligned_at: int = 0) -> Bl
     if coding not in ("", "identity"):
         expand = functools.partial(_expand, body.view, arena, aligned_at)
         body = await run_work(arena, expand, is_long=True)
-    if len(body.view) > _SHORT_PIECE and crowd.is_crowded(exchange):  # many may end at once
+    # many uploads may finish at once
+    if len(body.view) > _SHORT_PIECE and crowd.is_crowded(exchange):
         await crowd.wait_for_turn(exchange)
     exchange.end_stage("receive")
     return body
@@ -75,7 +76,7 @@ def _used_up(pieces: deque[bytes]) -> Iterator[bytes]:
 
 
 def _join(pieces: Iterator[bytes], length: int, arena: Arena, aligned_at: int) -> Block:
-    """Each piece is freed as it is copied, so its reservation passes to the whole."""
+    """Join the pieces. Each is freed as it is copied, and its memory reservation is reused."""
     arena.reserve(-length)
     body = _allocate(length, arena, aligned_at)
     filled = 0
@@ -86,8 +87,11 @@ def _join(pieces: Iterator[bytes], length: int, arena: Arena, aligned_at: int) -
 
 
 def _expand(packed: memoryview, arena: Arena, aligned_at: int) -> Block:
-    """A body that expands very far is first only measured, which is quick for such data. So a bomb
-    is refused without filling memory."""
+    """Decompress a body.
+
+    One with a very high ratio is measured first, which is quick for such data. So a decompression
+    bomb is refused without filling memory.
+    """
     kept: deque[bytes] = deque()
     length, most_kept = 0, _MOST_KEPT_RATIO * len(packed)
     for piece in _inflate(packed):

@@ -26,7 +26,7 @@ Reader = Callable[[Service, Exchange, Arena, memoryview, str], Awaitable[tuple[M
 
 
 async def call_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    """The version that runs is chosen later, once the body has come."""
+    """Handle POST /ops/{name}. A stored op's version is chosen after the body has arrived."""
     name, store = exchange.scope["path_params"]["name"], service.store
     exchange.op = (store.current.ops.get(name) or (await store.latest()).find(name)).name
     return await _answer(service, exchange, caller, _read_op)
@@ -82,7 +82,7 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
 
 
 def _has_one_head(result: Result, outputs: Mapping[str, Array]) -> bool:
-    """Whether every Arrow reply to this call is the same up to its data, which follows once."""
+    """Whether all Arrow replies to this call have the same header, so that it can be cached."""
     is_profiled = result.outcome.answer.profile is not None
     varies = result.workspace or result.prepared.attrs.drawn or is_profiled
     return not varies and len(outputs) == len(result.data) and arrow_encode.is_plain(outputs)

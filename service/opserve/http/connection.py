@@ -1,6 +1,8 @@
-"""uvicorn's HTTP connection, with what a tensor service needs added: bodies read straight into
-their final memory, replies in one write, a way to know that a reply has left, limits on what a
-client can make it hold, and cancelling on disconnect.
+"""uvicorn's HTTP connection, extended for large tensors.
+
+It reads bodies straight into their final memory, sends a reply in one write, reports when a reply
+has been sent, limits the memory that a client can tie up, and cancels the handler when the client
+disconnects.
 
 It extends uvicorn's internals, which is why uvicorn is pinned to one minor version.
 """
@@ -32,13 +34,13 @@ SCOPE_KEY = "opserve.connection"
 MAX_HEAD_BYTES = 1 << 16
 MAX_HEADERS = 256
 COPIED_BYTES = 1 << 16  # a write of no more than this is copied
-_TICKS = 4  # looks at each connection in one timeout
+_TICKS = 4  # how many times each connection is checked in one timeout
 # Parsed requests take a hundred times the memory of their text, so it is parsed in slices.
 _SLICE = 512
-_LEAST_DISCARDED = 1 << 16  # of a refused body, in each timeout
+_LEAST_DISCARDED = 1 << 16  # bytes of a refused body that must arrive per timeout
 
 
-# What each read goes to first. It is parsed before the next read, so all connections share it.
+# The buffer for every read. It is parsed before the next read, so all connections share it.
 _SCRATCH = memoryview(bytearray(1 << 16))
 _NOTHING = memoryview(b"")
 
@@ -47,7 +49,7 @@ class _Reader(asyncio.BufferedProtocol):
     """Stands between a plain socket and its connection, so that a body can be read uncopied."""
 
     def __init__(self, connection: "Connection") -> None:
-        self.target: memoryview | None = None  # the rest of the body that is being awaited
+        self.target: memoryview | None = None  # where the rest of the current body goes
         self._connection = connection
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -73,7 +75,7 @@ class _Reader(asyncio.BufferedProtocol):
 
 
 class _Flow(FlowControl):
-    """Reads nothing more while pipelined requests wait, whoever asks."""
+    """Flow control that keeps reading paused while pipelined requests are waiting."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
         super().__init__(transport)
@@ -88,7 +90,7 @@ class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
     transfer_timeout: ClassVar[float]
     limit: ClassVar[int]  # on open connections
-    # Those with no call in progress, the longest without one first. They make room for new ones.
+    # Idle connections, oldest first. They are closed to make room for new ones.
     _spare: ClassVar[OrderedDict["Connection", None]] = OrderedDict()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -100,13 +102,13 @@ class Connection(HttpToolsProtocol):
         if self.scheme == "http":  # TLS has to decrypt into a buffer of its own anyway
             self._reader = _Reader(self)
             transport.set_protocol(self._reader)
-        self._head = b""  # of a reply, until it can leave in one packet with the body
+        self._head = b""  # a reply's headers, held to go in one packet with the body
         self._handler: asyncio.Task[None] | None = None
         self._active: RequestResponseCycle | None = None
         self._arena: Arena | None = None  # of the call in progress
         self._phase = "head"  # what is awaited from the client: "head", "body" or "nothing"
         self._is_discarding = False  # no more requests will be read
-        self._unparsed = _NOTHING  # what came after the pipelined requests that wait
+        self._unparsed = _NOTHING  # bytes that follow the waiting pipelined requests
         self._head_bytes = self._body_left = 0
         self._pace = Pace()
         self._tick = min(self.client_timeout, self.timeout_keep_alive) / _TICKS
@@ -145,12 +147,12 @@ class Connection(HttpToolsProtocol):
         self._parse(memoryview(b"".join([self._unparsed, data]) if self._unparsed else data))
         if len(data) == len(_SCRATCH) and not self._is_discarding:  # more is probably waiting
             self.flow.pause_reading()
-            # Other connections get their turn, and a handler finds somewhere to put its body.
+            # Yield to other connections, and let the handler allocate memory for its body.
             if self._phase != "body" or self.cycle.response_started:
                 self.loop.call_soon(self.flow.resume_reading)
 
     def _parse(self, data: memoryview) -> None:
-        """Stops soon after a request has to wait for an earlier one, and keeps the rest."""
+        """Parse requests until one has to wait for an earlier one, and keep the remaining bytes."""
         while data and not (self.pipeline or self._is_discarding):
             length = _SLICE + (self._body_left if self._phase == "body" else 0)
             self._head_bytes += min(length, len(data))
@@ -174,8 +176,11 @@ class Connection(HttpToolsProtocol):
             self._unparsed = memoryview(bytes(data)) if data.obj is _SCRATCH.obj else data
 
     def _decline_upgrade(self, rest: memoryview) -> memoryview:
-        """The parser drops the body of a request that offers an upgrade, as Java's client and
-        `curl --http2` do. So this gives the request to be read again, without the offer."""
+        """Rebuild a request without its Upgrade offer, so that it can be parsed again.
+
+        The parser drops the body of a request that offers an upgrade, as Java's client and `curl
+        --http2` do.
+        """
         lines = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
         if len(lines) == len(self.headers):
             self._refuse("malformed_body", "expected a request for a path, got one for a tunnel")
@@ -236,11 +241,11 @@ class Connection(HttpToolsProtocol):
                 self.hang_up()
                 raise
             finally:
-                if self._reader:  # nothing more may land in memory that may be given back
+                if self._reader:  # stop writing to memory that may be reused
                     self._reader.target = None
 
     def on_body_read(self) -> None:
-        """The parser has not seen the end of this body, so the next request needs a new one."""
+        """Replace the parser, which did not see the end of a body that was read directly."""
         self._new_parser()
         self.on_message_complete()
 
@@ -250,9 +255,10 @@ class Connection(HttpToolsProtocol):
         return self._active
 
     def begin_reply(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        """The headers must include the body's length, if it has a body."""
+        """Start a reply. The headers must include the body's length, if it has a body."""
         cycle = self._current()
-        # Had it held back its body, the client's next request would be taken for that.
+        # Close afterwards: if the client never sends this body, its next request would be read as
+        # the body.
         if cycle.waiting_for_100_continue or not cycle.keep_alive:
             cycle.keep_alive = False
             headers.append((b"connection", b"close"))
@@ -261,7 +267,7 @@ class Connection(HttpToolsProtocol):
         self._head = b"%s%s\r\n\r\n" % (STATUS_LINE[status], lines)
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
-        """More of the reply's body. A long one is sent from where it lies, so `drain` after it."""
+        """Send more of the reply's body. A long piece is not copied, so call `drain` afterwards."""
         cycle, head, self._head = self._current(), self._head, b""
         pieces = () if cycle.scope["method"] == "HEAD" else pieces
         length = sum(map(len, pieces))
@@ -274,7 +280,7 @@ class Connection(HttpToolsProtocol):
             self.transport.write(b"".join([head, *pieces]))
 
     def end_reply(self) -> None:
-        """As uvicorn would, less a timer for each request: `_watch` closes idle connections."""
+        """Finish a reply. Unlike uvicorn, set no timer: `_watch` closes idle connections."""
         cycle = self._current()
         cycle.response_complete = True
         cycle.message_event.set()
@@ -289,8 +295,11 @@ class Connection(HttpToolsProtocol):
         self.flow.resume_reading()
 
     def _close_gently(self) -> None:
-        """Closing on a client that is still sending resets it, and it never reads the reply. So
-        what it sends is thrown away until it hangs up, or `_watch` loses patience."""
+        """Discard what the client sends until it hangs up or `_watch` times it out.
+
+        Closing on a client that is still sending resets the connection, and it never reads the
+        reply.
+        """
         if self._phase == "nothing" and not (self.pipeline or self._is_discarding):
             self.transport.close()
             return
@@ -316,7 +325,9 @@ class Connection(HttpToolsProtocol):
                 self.transport.set_write_buffer_limits()
 
     def _unsent(self) -> int:
-        """The kernel's share shows a slow reader's progress long before the transport's does."""
+        """The bytes not yet sent, including the socket's, where a slow reader's progress shows
+        first.
+        """
         unsent = self.transport.get_write_buffer_size()
         with contextlib.suppress(OSError, ValueError, AttributeError):
             socket = self.transport.get_extra_info("socket")
@@ -329,7 +340,10 @@ class Connection(HttpToolsProtocol):
         return active if active and not (active.response_complete or active.disconnected) else None
 
     def _least_bytes_per_timeout(self) -> float:
-        """The more memory a call holds, the faster its client must be."""
+        """The slowest transfer allowed.
+
+        The more memory a call holds, the faster its client must be.
+        """
         held = self._arena.charged if self._arena else 0
         return max(1, held * self.client_timeout / self.transfer_timeout)
 
@@ -343,7 +357,7 @@ class Connection(HttpToolsProtocol):
             return Wait(("body", pending), self.bytes_received, self._least_bytes_per_timeout())
         if self._is_discarding or self._phase == "body":
             return Wait(("refused", self._active), self.bytes_received, _LEAST_DISCARDED)
-        return Wait((self._phase, self._active))  # a head gets one timeout, however it trickles
+        return Wait((self._phase, self._active))  # all the headers must arrive within one timeout
 
     def _watch(self) -> None:
         self._timer = self.loop.call_later(self._tick, self._watch)
@@ -370,11 +384,12 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def _refuse(self, code: str, detail: str) -> None:
-        """Answer and hang up, for faults that are found below the application."""
+        """Send an error and close, for faults that are found before the application is reached."""
         self._discard_input()
         pending = self._pending()
         if pending and (pending.response_started or not pending.more_body):
-            pending.keep_alive = False  # the fault is in what follows it, so it keeps its own reply
+            # the fault is in a later request, so this one is still answered
+            pending.keep_alive = False
             return
         request_id = pending and pending.scope["state"].get("request_id")
         self.abandon()
@@ -389,7 +404,7 @@ class Connection(HttpToolsProtocol):
             self._close_gently()
 
     def hang_up(self) -> None:
-        """For a handler that was cancelled: its outcome is unknown, which no reply could say."""
+        """Close with no reply. The handler was cancelled, so the call's outcome is unknown."""
         if self._active and not self._active.disconnected:
             self._active.disconnected = True
             self.transport.abort()

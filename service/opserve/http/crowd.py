@@ -1,7 +1,8 @@
-"""When requests crowd the event loop, each API key's go on one at a time, between everyone else's.
+"""Keep the event loop fair between API keys when many requests are in progress.
 
-Otherwise one step of the loop would handle a request from every connection, and a health check or
-another key's call would wait for them all.
+Each key's requests then proceed one at a time, alternating with other keys'. Otherwise one
+iteration of the loop would handle a request from every connection, and a health check or another
+key's call would wait for them all.
 """
 
 import asyncio
@@ -12,11 +13,11 @@ from opserve.http.exchange import Exchange
 
 CROWD = 256  # requests in progress
 _LONG_STEP_SECONDS = 0.02
-_STEPS_TO_ACCEPT = 3  # of the event loop, before a new connection is counted
+_STEPS_TO_ACCEPT = 3  # iterations of the event loop before a new connection is counted
 _MOST_WAITS = 64  # so that a steady stream of connections cannot hold a request back for ever
 
 _turns = Turns()
-_step_began: list[float] = []  # when this step of the loop met its first request, if it has
+_step_began: list[float] = []  # when this iteration of the loop saw its first request
 
 
 def is_crowded(exchange: Exchange) -> bool:
@@ -32,8 +33,12 @@ def is_crowded(exchange: Exchange) -> bool:
 
 
 async def wait_for_turn(exchange: Exchange) -> None:
-    """The loop accepts one connection in each step, and a health check may be behind thousands of
-    them. So a turn also waits while connections keep coming, to keep those steps short."""
+    """Wait until this request may proceed.
+
+    The loop accepts one connection per iteration, and a health check may be queued behind
+    thousands. So requests also wait while connections keep arriving, which keeps the iterations
+    short.
+    """
     connections = exchange.connection.connections
     await _turns.take(exchange.team.owner)
     try:

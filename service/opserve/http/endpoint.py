@@ -42,7 +42,7 @@ class Service:
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
         self.onnx_readers = OnnxReaders()
         self.repeats = Repeats()
-        # Some connections are left over, for health checks and for telling callers to wait.
+        # Reserve some connections for health checks and for 429 replies.
         most_calls = settings.connection_limit - settings.connection_limit // 16
         self.calls = Quota(most_calls, max(1, most_calls // 16))  # those in progress
         self.is_draining = False

@@ -1,4 +1,4 @@
-"""One request and its reply: what is known of it so far, and how bytes come in and go out."""
+"""The state of one request and its reply, and the methods that read and write their bytes."""
 
 import asyncio
 import time
@@ -35,7 +35,7 @@ NO_CONTENT = Reply(Body(0, []), None, 204)
 
 
 def _batches(pieces: Iterable[bytes | memoryview]) -> Iterator[list[bytes | memoryview]]:
-    """Short pieces are gathered, since each write costs a system call."""
+    """Join short pieces into larger ones, since each write costs a system call."""
     batch, length = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -51,7 +51,7 @@ class Exchange:
         self.started = time.perf_counter()
         self.scope = scope
         self.receive = receive
-        self.connection: Connection = scope.pop(SCOPE_KEY)  # or the two would be a cycle
+        self.connection: Connection = scope.pop(SCOPE_KEY)  # popped to avoid a reference cycle
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.request_id = request_id_from(self.headers.get(b"x-request-id"))
         self.team = NO_TEAM
@@ -90,7 +90,7 @@ class Exchange:
         self._stage_began = time.perf_counter()
 
     async def send(self, message: Message) -> None:
-        """The end of the middleware's chain, in place of uvicorn's own `send`."""
+        """The ASGI `send` at the end of the middleware chain, in place of uvicorn's own."""
         connection = self.connection
         if message["type"] == "http.response.start":
             if connection.flow.write_paused:  # the client is not reading its earlier replies
@@ -105,7 +105,7 @@ class Exchange:
             connection.end_reply()
 
     async def send_reply(self, send: Send, reply: Reply) -> None:
-        """When this returns or is cancelled, the socket is done with the reply's memory."""
+        """Send a reply. When this returns or is cancelled, the socket no longer uses its memory."""
         (length, pieces), media_type, status, more_headers = reply
         headers = [(name.encode(), value.encode()) for name, value in more_headers.items()]
         if media_type:
@@ -116,7 +116,7 @@ class Exchange:
         last = b""
         if length <= COPIED_BYTES:
             last = b"".join(pieces)
-        else:  # pieces that are made as they are read must not all exist at once
+        else:  # generated pieces are sent one at a time, to bound memory
             await self._stream([pieces] if isinstance(pieces, list) else _batches(pieces))
         await send({"type": "http.response.body", "body": last})
 
@@ -127,7 +127,7 @@ class Exchange:
     async def _stream(self, writes: Iterable[Sequence[bytes | memoryview]]) -> None:
         try:
             for number, pieces in enumerate(writes):
-                if number:  # draining lets nothing else run if the client keeps up
+                if number:  # drain() does not yield to other tasks if the client keeps up
                     await asyncio.sleep(0)
                 self._write(pieces)
                 await self.connection.drain()

@@ -69,7 +69,7 @@ class _TooLongError(Exception):
 
 
 class _BriefMemory(Memory):
-    """Gives up if a small Arrow body turns out to expand, so that a thread can take over."""
+    """Memory for decoding on the event loop. It raises if the body expands, to move to a thread."""
 
     def __init__(self, arena: Arena) -> None:
         self.max_body_bytes, self.max_list_items = arena.max_body_bytes, arena.max_list_items

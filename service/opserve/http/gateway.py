@@ -1,4 +1,4 @@
-"""The middleware round every route: guards, errors, metrics and the log."""
+"""The middleware around every route: access checks, errors, metrics and the log."""
 
 import asyncio
 import functools
@@ -65,7 +65,7 @@ class Gateway:
             self._recorder.add(exchange)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Inside CORS, so that a browser may read errors too."""
+        """Route a request. This runs inside CORS, so a browser can read errors too."""
         exchange = Exchange.of(scope)
         try:
             exchange.team = self._guards.identify(exchange)
@@ -87,7 +87,7 @@ async def _send_traced(exchange: Exchange, send: Send, message: Message) -> None
 
 
 def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:
-    """A new exception, which keeps no traceback and so no tensors alive."""
+    """Convert to a new exception, with no traceback that would keep tensors alive."""
     if isinstance(error, ProblemError):
         problem = ProblemError(
             error.code, error.detail, error.members, status=error.status, headers=error.headers
@@ -108,7 +108,7 @@ def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:
 
 async def _send_problem(exchange: Exchange, send: Send, problem: ProblemError) -> None:
     exchange.code = problem.code
-    if exchange.status:  # too late to say so
+    if exchange.status:  # the reply has already begun
         exchange.connection.transport.abort()
         return
     document, path = problem.document(), exchange.scope["path"]

@@ -1,4 +1,4 @@
-"""Who may call: API keys, and the rule that keeps stray web pages out."""
+"""Access control: API keys, and the check that blocks requests from other sites' web pages."""
 
 import re
 from urllib.parse import urlsplit
@@ -44,12 +44,12 @@ class Guards:
             site = urlsplit(origin)
         except ValueError:
             return False
-        if self._is_loopback:  # Host proves nothing here: any name can be pointed at 127.0.0.1
+        if self._is_loopback:  # do not trust Host: any name can be pointed at 127.0.0.1
             return is_loopback(site.hostname or "")
         return bool(site.netloc) and site.netloc == exchange.header(b"host").lower()
 
     def identify(self, exchange: Exchange) -> Team:
-        """NO_TEAM where no key is needed and no good one was sent."""
+        """The caller's team. It is NO_TEAM if the route needs no key and no valid one was sent."""
         if not self._teams.by_digest:
             return NO_TEAM
         method, path = exchange.scope["method"], exchange.scope["path"]

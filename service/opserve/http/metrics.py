@@ -27,7 +27,7 @@ _MOST_OP_LABELS = 1024  # since ops can be stored and deleted without end
 
 
 class _Durations:
-    """The library's histograms lock and search slowly, and each call would update six."""
+    """Histograms of durations. The library's are too slow, since each call updates six."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(_BUCKETS) + 1)
@@ -83,7 +83,7 @@ class Metrics:
         return family
 
     def _team_metrics(self) -> Iterator[Metric]:
-        """A team that has left the keys file keeps its counts, and its bytes go under (former)."""
+        """Metrics by team. A removed team keeps its counters, and its bytes go under (former)."""
         pool, teams, labels = self._pool, self._teams.all(), ["team"]
         names = {owner_tag(team.owner, pool.secret): team.name for team in teams}
         held = dict.fromkeys(names.values(), 0)

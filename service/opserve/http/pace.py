@@ -1,4 +1,4 @@
-"""Tells when a client has been too slow for too long."""
+"""Detect clients that send or read too slowly."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from typing import NamedTuple
 class Wait(NamedTuple):
     """What a connection is waiting for from its client."""
 
-    subject: Hashable  # a new one starts the clock again
+    subject: Hashable  # the timeout restarts when this changes
     moved: int = 0  # a running count of the bytes that have been sent or read
-    needed: float = 1  # how many more of them start the clock again
+    needed: float = 1  # the timeout also restarts after this many more bytes
 
 
 class Pace:
@@ -18,7 +18,7 @@ class Pace:
         self._looks = 0
 
     def looks_without_progress(self, wait: Wait | None) -> int:
-        """Call it at regular times, with None if the client is not being waited for."""
+        """Count the checks in a row with too little progress. Pass None if nothing is awaited."""
         last = self._last_progress
         if wait and last and wait.subject == last.subject and wait.moved - last.moved < wait.needed:
             self._looks += 1

@@ -1,4 +1,4 @@
-"""A JSON document that describes every op, and so changes as ops are stored."""
+"""Cache the JSON documents that describe every op. They change when an op is stored."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from opserve_kernels.cache import Cache
 
 
 class Pages:
-    """Each is made once, on a thread, since hundreds of models would hold up the event loop."""
+    """Builds each document once, on a thread, since many models would block the event loop."""
 
     def __init__(self, service: Service, make: Callable[[Snapshot], object]) -> None:
         self._service = service
@@ -32,5 +32,5 @@ class Pages:
 
 
 def _as_json(document: object) -> bytes:
-    """orjson would refuse a seed's limit, which is 2⁶⁴."""
+    """Encode with the standard library, since orjson refuses 2⁶⁴, which is a seed's limit."""
     return json.dumps(document, separators=(",", ":")).encode()

@@ -13,7 +13,7 @@ _BINDING, _REF = "inputs.", "ref:"
 
 
 def given_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Many JSON writers spell an absent field as null."""
+    """The fields that are not null. Many JSON writers send null for an absent field."""
     for name in ("outputs", "keep"):  # before each entry is validated
         named = fields.get(name)
         if isinstance(named, str | list | dict):
@@ -37,7 +37,7 @@ class Query(NamedTuple):
         return query
 
     def unbound_inputs(self, op: Op) -> list[str]:
-        """Beside bindings, an input that the op cannot do without still finds its own column."""
+        """The required inputs that have no binding. Each reads the column of its own name."""
         if not self.bindings:
             return []
         bound = {op.input_name(spelling) for spelling in self.bindings}

@@ -1,4 +1,4 @@
-"""Counts and logs requests that have ended. In batches that takes a third of the time."""
+"""Update metrics and log finished requests in batches, which takes a third of the time."""
 
 import asyncio
 import atexit

@@ -1,6 +1,6 @@
-"""Recognise a call that repeats an earlier one but for its tensors' values, as most calls do.
+"""A cache of prepared calls, for requests that differ only in their tensors' values.
 
-A request's description is its Arrow header, or its JSON. Two requests with the same URL, formats
+A request's description means its Arrow header, or its JSON. Two requests with the same URL, formats
 and description are prepared alike, so the second need not even be decoded.
 """
 
@@ -21,7 +21,7 @@ from opserve_client.wire.message import JSON, Message
 from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import ITEM_BYTES
 
-# A graph of the most nodes takes about a third of this.
+# The cache's size. The largest graph takes about a third of it.
 REMEMBERED_BYTES = 64 << 20
 # What Python's objects take: for an entry, for a tensor, and for each byte of pickled attributes.
 _ENTRY_BYTES, _TENSOR_BYTES, _ATTRS_FACTOR = 8192, 512, 16
@@ -46,7 +46,7 @@ class Arrival(NamedTuple):
     body: Block
     description: bytes | None
     key: Hashable
-    counters: Mapping[str, int]  # `if_version` and a graph's `offset`, if the query has no more
+    counters: Mapping[str, int]  # `if_version` and a graph's `offset`, if the query has only those
     may_hold_constants: bool  # tensors that are part of the description, such as a graph's numbers
 
     @classmethod
@@ -72,7 +72,7 @@ class Arrival(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """Where every request with some description has its inputs."""
+    """The offsets of the inputs in any request that has a given description."""
 
     in_body: Offsets
     in_constants: Offsets
@@ -80,7 +80,7 @@ class _Inputs(NamedTuple):
 
     @classmethod
     def of(cls, places: Mapping[str, Place], arrival: Arrival, arena: Arena) -> "_Inputs | None":
-        """None if too much of them lies outside the body."""
+        """Locate the inputs, or return None if too much of their data lies outside the body."""
         found, body = cls([], [], bytearray()), arrival.body
         room = MAX_CONSTANT_BYTES if arrival.may_hold_constants else 0
         for name, (number, at, size, dtype) in places.items():
@@ -109,10 +109,10 @@ class _Inputs(NamedTuple):
 
 class Repeat:
     def __init__(self, prepared: Prepared, inputs: _Inputs, call: Call, *, as_lists: bool) -> None:
-        # It serves for stored ops only until any of them changes.
+        # An entry that uses stored ops is valid only until any stored op changes.
         self.stored_names, self.snapshot_number = stored_names(call), call.snapshot.number
         self.as_lists = as_lists
-        self.is_stale = False  # what its checks assumed has changed
+        self.is_stale = False  # set when something that its checks assumed has changed
         self.reply_heads: dict[tuple[str, str], bytes] = {}  # in Arrow, by device and back end
         self._prepared = prepared
         self._inputs = inputs
@@ -146,7 +146,7 @@ class Repeats(Cache[Repeat]):
         *,
         as_lists: bool,
     ) -> None:
-        """Only at the second sight, or a loop that counts its steps would push all else out."""
+        """Cache a call the second time that it is seen, so one-off calls do not evict the rest."""
         description, view = arrival.description, arrival.body.view
         if description is None:
             return

@@ -65,8 +65,10 @@ class Server(uvicorn.Server):
         yield
 
     def _drain(self) -> None:
-        """The port stays open meanwhile, so that /readyz and new calls get a 503, not a reset.
-        A second signal stops the wait."""
+        """Wait for the calls in progress. A second signal stops the wait.
+
+        The port stays open meanwhile, so that /readyz and new calls get a 503, not a reset.
+        """
         grace = 0 if self._service.is_draining else self._service.settings.shutdown_timeout
         self._service.is_draining = True
         self._give_up_at = time.monotonic() + grace

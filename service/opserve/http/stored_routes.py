@@ -50,7 +50,7 @@ async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     if unknown := [name for name, _ in query.pairs if name not in known]:
         raise invalid(f"unknown parameter {quote(unknown[0])}; expected one of {', '.join(known)}")
     await change.check_can_put()
-    arena.is_recycled = False  # or its idle buffers would be a second copy of the weights
+    arena.is_recycled = False  # recycled buffers would hold a second copy of the weights
     body = await read_body(exchange, arena)
     sent = sent or (JSON if _JSON_START.match(body.view) else ONNX)
     if sent == ONNX:

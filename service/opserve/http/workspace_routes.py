@@ -37,7 +37,7 @@ def _options(exchange: Exchange, fields: Versioned) -> Computing:
 
 
 def _reserve_for_description(names: Collection[str], arena: Arena) -> None:
-    """A short request gets a long reply, which stays in memory until it is read."""
+    """Reserve memory for a workspace's description, which is held until the client reads it."""
     arena.reserve(sum(map(len, names)) + _DESCRIPTION_BYTES * len(names))
 
 
@@ -47,7 +47,7 @@ async def _description(space: OpenWorkspace) -> Reply:
 
 
 async def _given_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, Any]]:
-    """Of a request whose body is optional, and holds no tensors."""
+    """Read the fields of a request whose body is optional and holds no tensors."""
     sent = formats.request_format(exchange.header(b"content-type"))
     body = (await read_body(exchange, caller.arena)).view
     given = []
@@ -132,7 +132,7 @@ async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     wanted = formats.reply_format(exchange.header(b"accept"), JSON)
     replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.arena)
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=False)
-    # One turn covers both the listing and the reading, so that they see the same tensors.
+    # One lock covers both the listing and the reading, so that they see the same tensors.
     async with Deadline(fields.timeout), opened as space:
         await space.refresh()
         names = list(space.tensors) if fields.names is None else fields.names
@@ -160,7 +160,10 @@ async def delete_tensor(service: Service, exchange: Exchange, caller: Caller) ->
 
 
 async def refuse_resolved_dots(_service: Service, _exchange: Exchange, _caller: Caller) -> Reply:
-    """A browser turns `/tensors/..` into this path. A redirect would delete the whole workspace."""
+    """Refuse the path that a browser makes of `/tensors/..`.
+
+    Redirecting it would delete the whole workspace.
+    """
     raise invalid(
         "path: expected no slash after the id; to delete the tensor named '..', use "
         "/workspaces/{id}/tensors?name=.."

@@ -16,8 +16,11 @@ MAX_DEPTH = 32  # of stored ops inside stored ops, since lowering them recurses
 
 
 class Change:
-    """To one name. It is checked before an upload is read, and again as it is made, since another
-    change may overtake it."""
+    """A PUT or DELETE of one stored op.
+
+    It is checked before the upload is read, and again when it is committed, since another change
+    may come in between.
+    """
 
     def __init__(self, store: Store, spelling: str, team: Team, arena: Arena) -> None:
         self.store = store

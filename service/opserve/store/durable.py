@@ -10,7 +10,7 @@ _BLOCK_BYTES = 1 << 22
 
 
 def write(path: Path, pieces: Iterable[bytes | memoryview], *, sync: bool = True) -> int:
-    """Returns the file's CRC-32."""
+    """Write a file and sync it to disk. Returns its CRC-32."""
     checksum = 0
     with path.open("wb") as file:
         for piece in pieces:
@@ -31,7 +31,7 @@ def checksum_of(path: Path) -> int:
 
 
 def sync_folder(folder: Path) -> None:
-    """A file's name is part of its folder, and reaches the disk only with that."""
+    """Sync a folder, which is what makes a new or renamed file's name durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

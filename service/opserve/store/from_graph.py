@@ -75,7 +75,7 @@ class GraphWriter:
             weights = _as_arrays(snapshot, graph, {**given, **copied}, change)
             change.check_bytes(sum(array.nbytes for array in weights.values()))
             specs = {name: spec_of(array) for name, array in weights.items()}
-            op_of_graph(change.name, snapshot.ops, file, specs)  # which checks it
+            op_of_graph(change.name, snapshot.ops, file, specs)  # raises if the graph is invalid
             uses = snapshot.versions_of({node.op for node in graph.nodes})
             definition = file.model_dump_json().encode()
             with disk_errors():
@@ -94,7 +94,7 @@ class GraphWriter:
         fields: StoredGraphFields,
         caller: Caller,
     ) -> dict[str, Array]:
-        """From one version of the workspace, and from other ops' weights."""
+        """Copy the weights that refer to one version of the workspace, or to other ops' weights."""
         refs = {name: tensor for name, tensor in given.items() if isinstance(tensor, Ref)}
         options = Computing.parse((name, getattr(fields, name)) for name in _OPTIONS)
         if fields.workspace is None:
@@ -111,7 +111,7 @@ class GraphWriter:
 
 
 def _any_reply(_specs: object) -> None:
-    """They are written to a file, where any tensor fits."""
+    """Accept any outputs, since they are written to a file and not to a reply."""
 
 
 def _as_arrays(

@@ -23,8 +23,8 @@ from opserve.teams import NO_TEAM
 
 logger = logging.getLogger(__name__)
 
-READERS = 2  # at once
-# Of a reader's CPU time. The request's own timeout bounds the time that it waits for a disk.
+READERS = 2  # how many reader processes may run at once
+# The limit on a reader's CPU time. The request's own timeout bounds its waits for the disk.
 BASE_SECONDS, BYTES_PER_SECOND = 20, 20 << 20
 _LARGEST_FILE = 2 << 30  # protobuf's limit
 
@@ -35,7 +35,7 @@ class OnnxReaders:
         self._turns = Turns()
 
     async def put(self, change: Change, source: Block | Path) -> Snapshot:
-        """`source` is an upload, or a file that the operator has named."""
+        """Store an ONNX model. `source` is an upload, or a file that the operator has named."""
         folder, settings = await change.store.new_folder(change.arena), change.store.settings
         length = _LARGEST_FILE if isinstance(source, Path) else len(source.view)
         seconds = BASE_SECONDS + length // BYTES_PER_SECOND
@@ -50,7 +50,7 @@ class OnnxReaders:
         return await change.commit(folder, digest)
 
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:
-        """Those of --op. The operator may replace any key's op."""
+        """Store the files that --op names. They may replace any key's op."""
         for name, path in store.settings.op:
             change = Change(store, name, NO_TEAM, Arena(memory))
             try:
@@ -64,7 +64,7 @@ class OnnxReaders:
 
     @contextlib.asynccontextmanager
     async def _place(self, owner: str) -> AsyncIterator[None]:
-        """An API key takes one place at most, so that it cannot keep the other keys waiting."""
+        """Hold a slot for a reader. An API key gets at most one, so it cannot block other keys."""
         async with contextlib.AsyncExitStack() as stack:
             if owner:
                 await stack.enter_async_context(self._turns.alone(owner))

@@ -1,6 +1,6 @@
-"""A version's weights as the CPU's products read them, in files that all workers share.
+"""Cache a version's weights in the packed layout of the CPU's matrix products.
 
-The files are only a cache. Any may be deleted, and one that is damaged is made again.
+All workers share the files. Any may be deleted, and one that is damaged is made again.
 """
 
 import fcntl
@@ -21,7 +21,10 @@ def _key(packing: Packing) -> str:
 
 
 class PackedWeights:
-    """A file is named after its checksum, and holds the packings that one program first needed."""
+    """The packed files of one version.
+
+    Each is named after its checksum, and holds the packed matrices that one program first needed.
+    """
 
     def __init__(self, version: Path, weights: Mapping[str, HostArray]) -> None:
         self._folder, self._weights = version / FOLDER, weights

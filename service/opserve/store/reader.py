@@ -24,7 +24,7 @@ def _lower_limit(kind: int, most: int) -> None:
 
 
 def _give_way(seconds: int) -> None:
-    """To calls, for the CPU and for memory. It also ends by itself if its parent has died."""
+    """Lower this process's priority for CPU and memory, and make it exit if its parent dies."""
     os.nice(5)
     _lower_limit(resource.RLIMIT_CPU, seconds)
     _lower_limit(resource.RLIMIT_CORE, 0)
@@ -48,7 +48,7 @@ def _read_bytes(task: Task) -> bytes:
 
 
 def _convert(task: Task) -> str | None:
-    """Returns the digest of an operator's file."""
+    """Write the version's folder. Returns the file's digest, if it came from --op."""
     from opserve.problems import too_large
     from opserve.store.versions import ONNX, write_version
     from opserve_kernels.onnx import model_op, read_model

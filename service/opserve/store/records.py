@@ -1,4 +1,4 @@
-"""A stored op's record, which says what version its name stands for, and who may change that."""
+"""A stored op's record: its current version, and who may change it."""
 
 import hashlib
 import hmac
@@ -19,7 +19,7 @@ class Record(BaseModel):
     name: str
     version: PositiveInt
     id: Id
-    needs: dict[Id, int]  # as its `Version` has them
+    needs: dict[Id, int]  # the same as its `Version.needs`
     maker: str | None  # from `seal`; None if it was made with no key
     source: str | None = None  # the SHA-256 of the file, if --op gave it
     batch: bool = False  # the rows of its first axis are independent
@@ -41,7 +41,7 @@ def may_change_any_op(team: Team) -> bool:
 
 
 def seal(owner: str, salt: str | None = None) -> str:
-    """An owner may be a key's plain hash, which could be looked up, so it is stored salted."""
+    """Hash an owner with a salt for storage. It may be a key's plain hash, open to guessing."""
     salt = secrets.token_hex(16) if salt is None else salt
     return f"{salt}:{hmac.digest(salt.encode(), owner.encode(), 'sha256').hex()}"
 
@@ -55,5 +55,5 @@ def check_op_name(name: str) -> None:
 
 
 def file_name(name: str) -> str:
-    """The hash tells apart names that differ in case, where the file system does not."""
+    """A record's file name. It includes a hash, for file systems that ignore case."""
     return f"{name.lower()}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"

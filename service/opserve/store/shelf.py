@@ -1,7 +1,7 @@
-"""The stored ops in a state folder, which several front ends may share. Every method here blocks.
+"""Read and change the stored ops on disk, in a state folder that front ends may share.
 
-A change is one record's file being replaced or removed. A version's folder is removed once no
-record needs it and no front end holds it.
+Every method here blocks. A change replaces or removes one record's file. A version's folder is
+removed once no record needs it and no front end is using it.
 """
 
 import logging
@@ -34,18 +34,19 @@ class Contents(NamedTuple):
 
 
 class Shelf:
-    """One thread at a time may use it, apart from `read_stamp`."""
+    """The stored ops on disk. One thread at a time may use it, apart from `read_stamp`."""
 
     def __init__(self, state: StateFolder, ops: Registry) -> None:
         self.state = state
         self.held: set[str] = set()  # the ids of the versions that this process keeps on disk
         self._ops = ops
         self._loaded: dict[str, Version] = {}
-        self._damaged: set[str] = set()  # the records' files and the ids that have been reported
-        self._unreadable: set[str] = set()  # the records' files, when they were last read
+        self._damaged: set[str] = set()  # record files and version ids already reported as damaged
+        self._unreadable: set[str] = set()  # record files that could not be read last time
         root = state.path / "ops"
         self._names, self._versions, self._stamp = root / "names", root / "versions", root / "stamp"
-        if not self._names.exists() and any(self._versions.glob("*")):  # all would seem unused
+        # with no records, every version would be deleted as unused
+        if not self._names.exists() and any(self._versions.glob("*")):
             raise StartError(
                 f"--state-dir: {self._names} is missing; restore it, or make it anew to delete "
                 "every stored op"
@@ -57,7 +58,7 @@ class Shelf:
             durable.sync_folder(folder)
 
     def open(self) -> Contents:
-        """Also clears away whatever a crash has left."""
+        """Read the stored ops, and remove whatever a crash has left behind."""
         with self.state.changing():
             records = self._read_records()
             for partial in self._names.glob(f"*{durable.PARTIAL_SUFFIX}"):
@@ -68,7 +69,7 @@ class Shelf:
         return self._contents(stamp, records, verify=True)
 
     def read_stamp(self) -> bytes:
-        """It differs after each change. Opening the file makes NFS ask its server."""
+        """Read the token that each change rewrites. Reopening the file bypasses NFS's cache."""
         return self._stamp.read_bytes()
 
     def read(self) -> Contents:
@@ -78,16 +79,17 @@ class Shelf:
         return self._contents(stamp, records)
 
     def change(self, name: str, decide: Callable[[Records], Record | None]) -> Contents:
-        """Give `name` the record that `decide` returns, or none. No other change comes between."""
+        """Atomically give `name` the record that `decide` returns, or delete it for None."""
         path = self._names / file_name(name)
         with self.state.changing():
             records = self._read_records()
             record = decide(records)
-            # First, so that no crash hides the change. In place, so that it needs no free space.
+            # Write the stamp first, so a crash cannot hide the change, and in place, so it works on
+            # a full disk.
             stamp = secrets.token_hex(8).encode()
             with self._stamp.open("r+b") as file:
                 file.write(stamp)
-            self._hold(records)  # so that what is replaced is later let go of, and removed
+            self._hold(records)  # so that the replaced version is later released and removed
             if record is None:
                 path.unlink()
                 durable.sync_folder(self._names)
@@ -122,7 +124,7 @@ class Shelf:
 
     def _remove_unused(self, ids: Collection[str], records: Records) -> None:
         needed = {version_id for record in records.values() for version_id in record.needs}
-        # A record that is unreadable, or names a version wrongly, may need any finished one.
+        # Keep every finished version if a record is unreadable or names a bad one: it may need any.
         spares_finished = self._unreadable or not needed <= set(os.listdir(self._versions))
         for version_id in ids:
             folder = self._versions / version_id

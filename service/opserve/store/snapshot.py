@@ -38,12 +38,12 @@ class Snapshot:
         return list(dict.fromkeys(filter(None, map(self.version_of, spellings))))
 
     def number_of(self, name: str) -> int:
-        """A built-in op has only version 1."""
+        """An op's version number. A built-in op has only version 1."""
         version = self.version_of(name)
         return self.records[version.op.name].version if version else 1
 
     def plain_name(self, spelling: str) -> str:
-        """Without its `@version` or `@fingerprint`, which must be the current one."""
+        """A name without its `@version` or `@fingerprint`, which must be the current one."""
         name, at, pin = spelling.partition("@")
         if _FINGERPRINT.fullmatch(pin) and (version := self.version_of(name)):
             if pin != version.fingerprint:
@@ -58,7 +58,10 @@ class Snapshot:
         return name
 
     def with_plain_names(self, nodes: list[Any]) -> list[Any]:
-        """Whatever is malformed is left for validation to explain."""
+        """Apply `plain_name` to the ops that a request names.
+
+        Malformed ones are left to validation.
+        """
         return [
             {**node, "op": self.plain_name(name)} if "@" in (name := op_named_by(node)) else node
             for node in nodes

@@ -24,10 +24,10 @@ _SERVICE, _CHANGE, _FIRST_OTHER = 0, 1, 2
 
 
 class StateFolder:
-    """Locks belong to the whole process, so its threads must take turns by themselves."""
+    """A state folder and its locks. POSIX locks are per process, so they do not exclude threads."""
 
     def __init__(self, path: Path, *, is_shared: bool, is_temporary: bool = False) -> None:
-        """`is_shared`: with the other front ends of a Ray pool."""
+        """`is_shared` means that the other front ends of a Ray pool use the folder too."""
         self.path = path.resolve()
         self.is_temporary = is_temporary
         self.path.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ class StateFolder:
 
     @classmethod
     def temporary(cls) -> "StateFolder":
-        """For a service with no --state-dir. Those that killed services have left are removed."""
+        """Make a temporary folder, for a service with no --state-dir, and remove abandoned ones."""
         for left in Path(tempfile.gettempdir()).glob(f"{_TEMPORARY_PREFIX}*"):
             with contextlib.suppress(OSError, StartError):
                 if left.lstat().st_uid == os.getuid() and (left / _FORMAT_FILE).exists():
@@ -80,7 +80,7 @@ class StateFolder:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """One process at a time."""
+        """Hold the lock that lets one process at a time make a change."""
         fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, _CHANGE)
         try:
             yield
@@ -92,7 +92,7 @@ class StateFolder:
         fcntl.lockf(self._locks, fcntl.LOCK_SH, 1, _byte_of(key))
 
     def let_go(self, key: str) -> bool:
-        """Returns whether no other process holds it either. Call it while `changing`."""
+        """Release an id, and return whether no other process holds it. Call it while `changing`."""
         is_free = self._try(fcntl.LOCK_EX, _byte_of(key))
         fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _byte_of(key))
         return is_free

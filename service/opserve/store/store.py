@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-POLL_SECONDS = 1  # an idle front end lets go this soon of versions that another has replaced
+POLL_SECONDS = 1  # how often an idle front end checks for versions that another has replaced
 
 
 @contextlib.contextmanager
@@ -45,8 +45,8 @@ class Store:
         self._is_shared = settings.ray_address is not None
         self._shelf: Shelf | None = None
         self._stamp = b""
-        self._turn = asyncio.Lock()  # at the shelf
-        self._calls: Counter[str] = Counter()  # that use each version, by its id
+        self._turn = asyncio.Lock()  # one thread at a time uses the shelf
+        self._calls: Counter[str] = Counter()  # how many calls use each version, by its id
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
@@ -72,7 +72,7 @@ class Store:
             self._shelf.state.close()
 
     async def latest(self) -> Snapshot:
-        """It has every change that any front end had answered for when this was called."""
+        """A snapshot with every change that any front end had acknowledged before this call."""
         if self._is_shared and self._shelf:
             with disk_errors():
                 stamp = await asyncio.to_thread(self._shelf.read_stamp)
@@ -81,8 +81,7 @@ class Store:
         return self.current
 
     async def pin(self, arena: Arena, names: Collection[str]) -> Snapshot:
-        """The ops for a call that mentions these names. The stored ones among them keep their
-        files until the call has ended."""
+        """A snapshot for a call. The stored ops that it names keep their files until it ends."""
         builtin, stored = self.builtin.ops, self.current.versions
         if all(
             n in builtin and n not in stored and n.removesuffix("_grad") not in stored
@@ -94,21 +93,23 @@ class Store:
         return snapshot
 
     async def new_folder(self, arena: Arena) -> Path:
-        """For a new version. Unless a record then needs it, it goes when the call has ended."""
+        """Make a new version's folder. It is removed after the call unless a record needs it."""
         version_id = secrets.token_hex(16)
         self._use(arena, [version_id])
         folder, _ = await self._in_turn(lambda shelf: shelf.new_folder(version_id), arena)
         return folder
 
     async def change(self, change: Callable[[Shelf], Contents], arena: Arena) -> Snapshot:
-        """Returns the ops as they were just after it."""
+        """Make a change, and return the snapshot from just after it."""
         return (await self._in_turn(change, arena))[1]
 
     async def _in_turn(
         self, work: Callable[[Shelf], T], arena: Arena | None = None
     ) -> tuple[T, Snapshot]:
-        """Work on a thread, and adopt any `Contents` that it gives. It goes on if its caller gives
-        up, or the disk and this process could differ."""
+        """Run work on the shelf in a thread, and adopt any `Contents` that it returns.
+
+        The work continues if its caller is cancelled, or the disk and this process could disagree.
+        """
 
         async def take_turn() -> tuple[T, Snapshot]:
             async with self._turn:

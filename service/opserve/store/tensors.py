@@ -1,5 +1,7 @@
-"""Safetensors files that are written uncopied, and used in place. The library would copy each
-tensor on the way in and on the way out, so it only checks them."""
+"""Write and map safetensors files without copying the tensors.
+
+The safetensors library would copy each tensor in both directions, so it is used only to validate.
+"""
 
 import math
 import mmap
@@ -43,8 +45,11 @@ def encode(tensors: Mapping[str, HostArray]) -> Iterator[bytes | memoryview]:
 def encode_lazily(
     specs: Mapping[str, Spec], read: Callable[[str], HostArray]
 ) -> Iterator[bytes | memoryview]:
-    """The format allows no gaps. So the tensors whose lengths are the roundest come first, which
-    aligns each one to its element, and nearly all to a cache line."""
+    """Encode tensors, sorted so that the sizes divisible by the highest power of two come first.
+
+    The format allows no padding. This order aligns each tensor to its element size, and nearly all
+    to a cache line.
+    """
     if _RESERVED in specs:
         raise OpError(f"{_RESERVED}: expected another name for this weight; safetensors has it")
     order = sorted(specs, key=lambda name: -math.gcd(specs[name].nbytes, _CACHE_LINE))

@@ -56,7 +56,7 @@ class Version:
 
 
 class DamagedError(Exception):
-    """Its files cannot be read, or do not make an op here."""
+    """A version's files cannot be read, or do not make a valid op."""
 
 
 def write_version(
@@ -69,7 +69,7 @@ def write_version(
     *,
     sync: bool,
 ) -> None:
-    """The manifest comes last, so a folder that lacks one was never finished."""
+    """Write a version's files. The manifest comes last, so a folder without one is unfinished."""
     manifest = Manifest(
         name=name,
         definition=kind,

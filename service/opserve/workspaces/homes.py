@@ -1,7 +1,8 @@
 """Find the worker that holds a workspace, and bring saved workspaces back into workers.
 
-A workspace's home is the worker incarnation that holds it. Its id names its first home. If that one
-has ended, its record in the state folder says whether it was saved, restored elsewhere, or lost.
+A workspace's home is the worker incarnation that holds it, where an incarnation is one run of a
+worker process from its start to its exit. Its id names its first home. If that one has ended, its
+record in the state folder says whether it was saved, restored elsewhere, or lost.
 """
 
 import asyncio
@@ -69,7 +70,7 @@ class Homes:
         return self._known.get(workspace_id) or ids.first_home(workspace_id)
 
     async def look_up(self, workspace_id: str) -> WorkerHandle | Record:
-        """Its worker, or its record if no worker holds it."""
+        """Return a workspace's worker, or its saved record if no worker holds it."""
         ended = self._last_known(workspace_id)
         if worker := await self._pool.find(ended):
             return worker
@@ -86,7 +87,10 @@ class Homes:
         raise unknown_workspace()
 
     async def find(self, workspace_id: str) -> WorkerHandle:
-        """One that a clean stop saved is loaded first. A lost one is never loaded unasked."""
+        """Find a workspace's worker, loading it first if a clean stop saved it.
+
+        A lost workspace is loaded only by an explicit restore.
+        """
         while isinstance(found := await self.look_up(workspace_id), Record):
             if not found.is_clean:
                 raise lost(found)
@@ -94,7 +98,7 @@ class Homes:
         return found
 
     async def explain_loss(self, workspace_id: str) -> ProblemError:
-        """For a request whose worker ended before it answered."""
+        """The error for a request whose worker died before it answered."""
         found = await self.look_up(workspace_id)
         if not isinstance(found, Record):
             detail = "workspace: its worker has died, and another caller has since restored it"
@@ -104,7 +108,7 @@ class Homes:
         return lost(found)
 
     async def load(self, record: Record) -> None:
-        """Load its checkpoint into a worker, unless its record has changed. Look it up again."""
+        """Load a checkpoint into a worker, unless its record has changed. Then look it up again."""
         async with self._loading.alone(record.id):
             if await self.look_up(record.id) != record:
                 return
@@ -118,7 +122,7 @@ class Homes:
                         raise
 
     async def _workers_for(self, device: str) -> list[WorkerHandle]:
-        """Of the same kind as it was on, if the pool still has that kind."""
+        """The workers with the same kind of device as before, if the pool still has that kind."""
         kind = device.partition(":")[0]
         has_kind = any(w.fits(kind) and w.state != "failed" for w in self._pool.workers)
         ready = await self._pool.wait_for_candidates(kind if has_kind else "auto")
@@ -140,7 +144,7 @@ class Homes:
             await self._pool.claim_workspace(record.owner, record.id, sys.maxsize)
 
     async def remove(self, record: Record) -> bool:
-        """Delete a workspace that no worker holds. False: one has just loaded it."""
+        """Delete a workspace that no worker holds. Returns False if a worker has just loaded it."""
         assert self.saved is not None
         return await self._on_disk(self.saved.remove, record.id, record.home)
 

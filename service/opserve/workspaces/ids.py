@@ -1,7 +1,7 @@
 """A workspace's id, which is `incarnation-nonce-signature`.
 
-The incarnation names the start of the worker that made it. The signature covers the owner, so to
-any other team the id was never issued, and no table of ids is needed.
+The incarnation identifies the run of the worker process that made it. The signature covers the
+owner, so to any other team the id was never issued, and no table of ids is needed.
 """
 
 import functools
@@ -14,8 +14,7 @@ _FORM = re.compile("[0-9a-f]{12}-[0-9a-f]{16}-[0-9a-f]{32}")
 
 @functools.lru_cache(maxsize=1024)
 def owner_tag(owner: str, secret: bytes) -> str:
-    """What workers and files know a team by. `owner` may be a key's hash, which could be looked
-    up."""
+    """A team's id in workers and files. It hides `owner`, which may be a key's plain hash."""
     return hmac.digest(secret, owner.encode(), "sha256")[:16].hex()
 
 

@@ -20,7 +20,7 @@ class Limits:
         self._turns = Turns()
 
     async def count(self, workspace_id: str, team: Team) -> None:
-        """Call it once the workspace is made, so that no search finds a counted one missing."""
+        """Count a workspace. Call this after it is made, or a recount would drop it as missing."""
         pool, most = self._pool, self._most_workspaces
         tag = owner_tag(team.owner, pool.secret)
         while counted := await pool.claim_workspace(tag, workspace_id, most):

@@ -33,7 +33,7 @@ class OpenWorkspace:
     placement: Placement
     pool: Pool
     caller: Caller
-    teams: int  # that share the worker's quota
+    teams: int  # how many teams share the worker's quota
     if_version: int | None = None
     state: jobs.WorkspaceState | None = None
     is_fresh: bool = False  # whether `state` came from the worker during this request

@@ -1,5 +1,7 @@
-"""Make, open, list, save and delete workspaces. Nothing is held here that another front end would
-miss."""
+"""Make, open, list, save and delete workspaces.
+
+Only caches are held here, so any front end can serve any workspace.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -63,7 +65,7 @@ class WorkspaceRegistry:
     async def open(
         self, workspace_id: str, caller: Caller, if_version: int | None, *, is_change: bool
     ) -> AsyncIterator[OpenWorkspace]:
-        """Requests to one workspace go in order. Those that only read it may go together."""
+        """Open a workspace for a request. Changes run in order, and reads may run together."""
         if not self._is_own(workspace_id, caller):
             raise unknown_workspace()
         signed_for = self._pool.secret, caller.team.owner
@@ -93,7 +95,7 @@ class WorkspaceRegistry:
             asyncio.get_running_loop().call_later(_TOUCH_SECONDS, self._touch)
 
     def _touch(self) -> None:
-        """A workspace must not expire while a request to it is being checked, or is queued."""
+        """Restart a workspace's expiry timer, so it cannot expire while a request is waiting."""
         self._is_touch_due, by_home = False, defaultdict(list)
         for workspace_id, placement in self._in_use:
             by_home[placement].append(workspace_id)
@@ -126,7 +128,7 @@ class WorkspaceRegistry:
         return space
 
     async def delete(self, workspace_id: str, caller: Caller, if_version: int | None) -> None:
-        """An admin may delete any team's."""
+        """Delete a workspace. An admin may delete any team's."""
         is_own = self._is_own(workspace_id, caller)
         if not (is_own or (caller.team.is_admin and ids.is_well_formed(workspace_id))):
             raise unknown_workspace()
@@ -175,7 +177,7 @@ class WorkspaceRegistry:
         return space
 
     async def describe_all(self, caller: Caller) -> list[dict[str, Any]]:
-        """The caller's own, or for an admin everyone's."""
+        """Describe the caller's workspaces, or for an admin everyone's."""
         self._pool.check_reachable()
         team, secret = caller.team, self._pool.secret
         wanted = None if team.is_admin else self._tag(caller)

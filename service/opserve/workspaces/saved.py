@@ -48,7 +48,7 @@ class Record(BaseModel):
     device: str
     home: str
     checkpoint: Checkpoint | None = None
-    is_clean: bool = False  # its home stopped at the checkpoint, so nothing later was lost
+    is_clean: bool = False  # saved at a clean stop, so no later change was lost
 
     @classmethod
     def of(cls, identity: Identity, device: str, home: str) -> Self:
@@ -64,7 +64,7 @@ class MovedError(Exception):
 
 
 class DamagedError(Exception):
-    """A workspace's files have just been set aside."""
+    """A workspace's files were damaged, and have just been moved aside."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(DAMAGED)
@@ -87,7 +87,7 @@ class SavedWorkspaces:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Unlike a POSIX lock, this one also keeps out the process's own other threads."""
+        """Lock a workspace's files. Unlike a POSIX lock, this also excludes other threads."""
         descriptor = os.open(self._state / "workspaces.lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -100,8 +100,7 @@ class SavedWorkspaces:
         return sorted(filter(ids.is_well_formed, names))
 
     def secret(self) -> bytes:
-        """The one that signed these workspaces' ids. Each record has a copy, so that the loss of
-        one file costs one workspace."""
+        """The secret that signed the ids. Each record has a copy, in case another is lost."""
         found: Counter[str] = Counter()
         for workspace_id in self.list_ids():
             with contextlib.suppress(ValueError, FileNotFoundError, NotADirectoryError):
@@ -120,7 +119,7 @@ class SavedWorkspaces:
         return record
 
     def read(self, workspace_id: str) -> Record | None:
-        """Raises DamagedError."""
+        """Read a workspace's record. Raises DamagedError."""
         try:
             return self._parse(workspace_id)
         except (FileNotFoundError, NotADirectoryError):
@@ -142,7 +141,7 @@ class SavedWorkspaces:
         return DamagedError(f"{cause}; its files are now in {target}")
 
     def _at_home(self, workspace_id: str, home: str) -> Record | None:
-        """Under the lock. None: it has no record that can be read."""
+        """Read the record and check its home, with the lock held. None if it is unreadable."""
         try:
             record = self._parse(workspace_id)
         except (ValueError, FileNotFoundError):
@@ -226,7 +225,7 @@ class SavedWorkspaces:
             raise self._set_aside(workspace_id, cause)
 
     def take_over(self, record: Record, old_home: str, checkpoint: Checkpoint) -> None:
-        """From here on the workspace may change, so the checkpoint no longer counts as clean."""
+        """Record a new home. The workspace may now change, so its checkpoint is no longer clean."""
         with self._locked():
             old = self._at_home(record.id, old_home)
             if old is None or old.checkpoint != checkpoint:
@@ -234,7 +233,7 @@ class SavedWorkspaces:
             self._write(record.model_copy(update={"checkpoint": checkpoint}))
 
     def remove(self, workspace_id: str, home: str) -> bool:
-        """Returns False if it has another home."""
+        """Delete a workspace's files. Returns False if it has another home."""
         folder = self._root / workspace_id
         if not folder.exists():
             return True

@@ -122,7 +122,7 @@ def _envelope(document: dict[str, Any]) -> _Envelope:
 
 
 def _refuse_misplaced(document: dict[str, Any], attr_names: Collection[str]) -> None:
-    """Clients add fields of their own, which are ignored. An attribute must not be lost so."""
+    """Refuse an attribute in the wrong place, where it would be ignored like an unknown field."""
     suspects = (*attr_names, "attrs", "params", "parameter")
     for place in (document, *(given.get("parameters") or {} for given in document["inputs"])):
         if name := next((name for name in suspects if place.get(name) is not None), None):
