@@ -1,7 +1,9 @@
 """Run an executable on named arrays."""
 
+import functools
 import time
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,15 @@ NEVER = np.zeros(1, np.uint8)
 _COPIED_AT_ONCE = 1 << 19  # elements, between two chances to pause
 
 
+class InPlace(NamedTuple):
+    """Permission to write kept results over inputs, where the plan allows it."""
+
+    inputs: Collection[str]  # resident ones whose memory nothing else uses, not even another input
+    # A result of one bool. If it is false no input is written, and the kept results are unusable.
+    condition: str | None
+    on_commit: Callable[[], None]  # once this is called, the run must be taken to its end
+
+
 class Binding:
     """An executable, and those of its inputs that are the same in every run, such as weights."""
 
@@ -24,6 +35,7 @@ class Binding:
         self._arrays: list[Array] = [None] * len(slots)
         self._inputs = {name: slots[tensor.storage] for name, tensor in program.inputs.items()}
         self._results = {name: slots[tensor.storage] for name, tensor in program.results.items()}
+        self._overwrites = {slots[old]: slots[new] for new, old in plan.overwrites.items()}
         self._varying = [pair for pair in self._inputs.items() if pair[0] not in fixed]
         for storage, values in program.constants.items():
             self._arrays[slots[storage]] = values
@@ -39,20 +51,22 @@ class Binding:
         resident: Collection[str] = (),
         keep: Collection[str] = (),
         seconds: list[float] | None = None,
+        in_place: InPlace | None = None,
     ) -> Generator[object, None, dict[str, Array]]:
         """As `execute`, but it yields soon after `pause` is set, and may be resumed or closed.
         The times in `seconds` leave out the pauses."""
         executable, results, arrays = self.executable, self._results, self._arrays.copy()
         for name, slot in self._varying:
             arrays[slot] = inputs[name]
-        kept = (yield from self._own(arrays, resident, keep, pause)) if keep else {}
+        kept = (yield from self._own(arrays, resident, keep, pause, in_place)) if keep else {}
         copied = []
         for name, output in outputs.items():
             if arrays[results[name]] is None:
                 arrays[results[name]] = output
             elif output.size:
                 copied.append(name)
-        run = executable.run(attrs, arrays, pause, by_task=seconds is not None)
+        commit = functools.partial(self._commit, arrays, in_place) if in_place else None
+        run = executable.run(attrs, arrays, pause, by_task=seconds is not None, commit=commit)
         yield from run if seconds is None else _timed(run, seconds)
         for name in copied:
             if executable.backend.device == "cpu":
@@ -61,16 +75,27 @@ class Binding:
                 executable.backend.download(arrays[results[name]], outputs[name])
         return kept
 
+    def _commit(self, arrays: list[Array], in_place: InPlace) -> bool:
+        if in_place.condition is not None and not arrays[self._results[in_place.condition]][0]:
+            return False
+        in_place.on_commit()
+        return True
+
     def _own(
         self,
         arrays: list[Array],
         resident: Collection[str],
         keep: Collection[str],
         pause: HostArray,
+        in_place: InPlace | None,
     ) -> Generator[None, None, dict[str, Array]]:
         """Give each result in `keep` a place in the back end's own memory."""
         backend, results = self.executable.backend, self.executable.program.results
         owned, kept = {self._inputs[name] for name in resident}, {}
+        for name in in_place.inputs if in_place else ():
+            if (slot := self._overwrites.get(self._inputs[name])) is not None:
+                arrays[slot] = arrays[self._inputs[name]]
+                owned.add(slot)
         for name in keep:
             slot = self._results[name]
             if (given := arrays[slot]) is None:

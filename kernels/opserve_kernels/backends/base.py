@@ -1,7 +1,7 @@
 """What a back end provides: memory, and executables made from programs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from opserve_kernels.backends.panels import Resident
@@ -12,6 +12,8 @@ from opserve_kernels.ops.attrs import Attrs
 
 # Flat and contiguous: a NumPy array, or whatever the back end keeps on its device.
 Array = Any
+# Decides whether a run goes on to its plan's updates. None always does.
+Commit = Callable[[], bool] | None
 
 # Compiled kernels that no executable uses any more are kept, up to this many.
 CACHED_KERNELS = 1024
@@ -23,7 +25,8 @@ class Executable(ABC):
     def __init__(self, backend: "Backend", program: Program) -> None:
         self.backend = backend
         self.program = program
-        self.plan = program.plan(tiled=backend.runs_tiles)
+        make_plan = program.plan_in_place if backend.updates_in_place else program.plan
+        self.plan = make_plan(tiled=backend.runs_tiles)
 
     @abstractmethod
     def run(
@@ -33,9 +36,12 @@ class Executable(ABC):
         pause: HostArray,
         *,
         by_task: bool = False,
+        commit: Commit = None,
     ) -> Generator[bool]:
         """Run the plan, on an array for each of its inputs and results. Each is in host memory or
-        in the back end's own, and no input is written.
+        in the back end's own. No input is written, unless its array is also given for the result
+        that the plan `overwrites` it with. `commit` is called before the plan's `first_update`, and
+        the run ends there if it returns False.
 
         `pause` is one byte, which any thread or process may set. The generator then soon yields,
         with no work in progress. It may be resumed, to the same results, or closed.
@@ -50,6 +56,8 @@ class Backend(ABC):
     description: str  # the hardware, for people
     memory_bytes: int
     runs_tiles = False  # whether its plans may have `Tiled` tasks
+    # Whether its plans may have `overwrites`. A map must then be unable to fail, even for memory.
+    updates_in_place = False
 
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...

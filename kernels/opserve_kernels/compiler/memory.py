@@ -1,7 +1,7 @@
 """Decide where each storage lives: in an input, in a result, or somewhere in one arena."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from opserve_kernels.compiler.tasks import Pass, Task, parts_of, reads_of, writes_of
@@ -81,10 +81,14 @@ def overwritten(task: Task, dying: set[Storage]) -> dict[Storage, Storage]:
 
 
 def lay_out(
-    tasks: Sequence[Task], inputs: Sequence[Storage], results: Sequence[Storage]
+    tasks: Sequence[Task],
+    inputs: Sequence[Storage],
+    results: Sequence[Storage],
+    occupied: Collection[Storage] = (),
 ) -> tuple[dict[Storage, Place], int]:
     """Each storage's place, and the arena's size. A pass overwrites an intermediate that it is the
-    last to read, so a chain of any length lives in the memory of its final result."""
+    last to read, so a chain of any length lives in the memory of its final result. That is not so
+    for the `occupied` results, whose memory may hold an input until they are written."""
     places = {
         storage: Place(slot, 0) for slot, storage in enumerate([*inputs, *results], ARENA + 1)
     }
@@ -97,7 +101,8 @@ def lay_out(
     homes: dict[Storage, Storage] = {}  # the last storage that lives in the same memory
     for task, done in zip(reversed(tasks), reversed(dying), strict=True):
         for storage, heir in overwritten(task, done).items() if done else ():
-            homes[storage] = homes.get(heir, heir)
+            if heir not in occupied:
+                homes[storage] = homes.get(heir, heir)
     arena = _Arena()
     for made, done in zip(writes, dying, strict=True):
         for storage in made:

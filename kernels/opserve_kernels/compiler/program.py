@@ -4,10 +4,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opserve_kernels.compiler import updates
 from opserve_kernels.compiler.block import block
 from opserve_kernels.compiler.fuse import fuse
 from opserve_kernels.compiler.memory import Place, aligned, lay_out
-from opserve_kernels.compiler.tasks import Task
+from opserve_kernels.compiler.tasks import Task, reads_of
 from opserve_kernels.compiler.tile import count_uses, tile
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.origins import Origins
@@ -21,6 +22,10 @@ class Plan(NamedTuple):
     results: Sequence[Storage]  # those that the tasks write, in the slots after the inputs'
     places: Mapping[Storage, Place]
     arena_bytes: int
+    # The results that a run may write over inputs, each with its input. Only the tasks from
+    # `first_update` on write them, and those tasks are needed for no other result.
+    overwrites: Mapping[Storage, Storage] = {}
+    first_update: int | None = None
 
 
 def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
@@ -41,11 +46,14 @@ class Program:
         results: Mapping[str, Tensor],
         steps: Sequence[Step],
         origins: Origins | None = None,
+        replaces: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """Each result is all of its storage, which may be an input's or another result's."""
+        """Each result is all of its storage, which may be an input's or another result's.
+        `replaces` has results that are only kept, each with the input whose place it will take."""
         self.inputs = inputs
         self.results = results
         self.origins = origins
+        self._replaces = dict(replaces)
         needed = _needed(steps, {tensor.storage for tensor in results.values()})
         self.steps = [step for step in needed if not isinstance(step, Constant)]
         self.constants = {s.out.storage: s.values for s in needed if isinstance(s, Constant)}
@@ -64,15 +72,44 @@ class Program:
         return sum(t.size * ITEM_BYTES[t.dtype] for t in tensors or self.results.values())
 
     def plan(self, *, tiled: bool) -> Plan:
+        return self._plan(self.steps, (), {}, tiled=tiled)
+
+    def plan_in_place(self, *, tiled: bool) -> Plan:
+        """A plan that overwrites inputs, if that takes less memory than `plan`. It may not, since
+        all that the updates read has to be held until they run."""
+        replaced = updates.replaced_inputs(self.inputs, self.results, self._replaces)
+        if sum(result.nbytes for result in replaced) < updates.LEAST_SAVED_BYTES:
+            return self.plan(tiled=tiled)
+        others = {tensor.storage for tensor in self.results.values()}.difference(replaced)
+        in_place = self._plan(*updates.split(self.steps, others), replaced, tiled=tiled)
+        net_bytes = in_place.arena_bytes - sum(result.nbytes for result in in_place.overwrites)
+        if net_bytes < 0:  # no arena is smaller, so the other plan need not be made
+            return in_place
+        copying = self.plan(tiled=tiled)
+        return in_place if in_place.overwrites and net_bytes < copying.arena_bytes else copying
+
+    def _plan(
+        self,
+        steps: Sequence[Step],
+        update_steps: Sequence[Step],
+        replaced: Mapping[Storage, Storage],
+        *,
+        tiled: bool,
+    ) -> Plan:
         inputs = [*(tensor.storage for tensor in self.inputs.values()), *self.constants]
         wanted = dict.fromkeys(tensor.storage for tensor in self.results.values())
         given = set(inputs)
         results = [storage for storage in wanted if storage not in given]
-        tasks = fuse(self.steps, wanted)
+        late = fuse(update_steps, wanted) if update_steps else []
+        read_later = [*wanted, *(storage for task in late for storage in reads_of(task))]
+        tasks = fuse(steps, read_later)
         if tiled:
-            uses = count_uses(tasks, wanted)
+            uses = count_uses(tasks, read_later)
             tasks = tile(block(tasks, uses), uses)
-        return Plan(tasks, inputs, results, *lay_out(tasks, inputs, results))
+        overwrites, first_update = updates.overwrites(late, replaced), len(tasks) if late else None
+        tasks += late
+        places, arena_bytes = lay_out(tasks, inputs, results, overwrites)
+        return Plan(tasks, inputs, results, places, arena_bytes, overwrites, first_update)
 
     def bytes_past(self, limit: int, *, tiled: bool) -> int | None:
         """The most memory that a run holds at once beyond its inputs, if that is over `limit`."""

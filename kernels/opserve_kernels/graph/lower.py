@@ -38,7 +38,8 @@ class GraphLowering:
         results = self.results(inputs)
         builder.begin_node("the outputs")
         whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
-        program = Program(inputs | builder.weights, whole, builder.steps, builder.origins)
+        inputs = inputs | builder.weights
+        program = Program(inputs, whole, builder.steps, builder.origins, graph.replaces)
         # Gradient rules refer back to the builder. As a cycle, all its steps would wait for the
         # garbage collector, whose searches stop every thread.
         builder.steps.clear()

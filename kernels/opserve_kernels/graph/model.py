@@ -25,6 +25,8 @@ class Graph(NamedTuple):
     wants_all: bool = False  # every output that its one op gives for these inputs
     check_nan: bool = False
     profile: bool = False
+    # Values that are kept and not returned, each with the input that it replaces in the workspace.
+    replaces: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of_op(

@@ -152,7 +152,8 @@ class Preparer:
             typed = {name: spec.dtype for name, spec in specs.items()}
             for name, dtype in bare_dtypes(call.snapshot.ops, call.graph, bare, typed).items():
                 specs[name] = Spec(dtype, bare[name].shape)
-        return _Outline(refs, specs, pack_structure(call.graph, specs, uses))
+        graph = call.graph._replace(replaces=_replacements(call, refs)) if call.keep else call.graph
+        return _Outline(refs, specs, pack_structure(graph, specs, uses))
 
     async def _check_in_budget(
         self,
@@ -242,6 +243,14 @@ def _references(call: Call, stored: Mapping[str, Spec]) -> dict[str, str]:
         free = call.graph.free_names()
         refs.update({name: name for name in free if name in stored and name not in call.tensors})
     return refs
+
+
+def _replacements(call: Call, refs: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    inputs, returned = {name: value for value, name in refs.items()}, {*call.outputs, call.keep_if}
+    kept = call.keep.items()
+    return tuple(
+        [(new, inputs[name]) for name, new in kept if name in inputs and new not in returned]
+    )
 
 
 def _share_inputs(call: Call, specs: Mapping[str, Spec], arena: Arena) -> dict[str, Place]:

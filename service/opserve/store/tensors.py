@@ -93,3 +93,10 @@ def map_flat(path: Path) -> dict[str, HostArray]:
         name: np.ndarray(spec.size, NUMPY_DTYPES[spec.dtype], memory, offset)
         for name, (spec, offset) in places.items()
     }
+
+
+def release_pages(mapped: Mapping[str, HostArray]) -> None:
+    """Leave the pages of a file that `map_flat` mapped to the system's cache."""
+    for memory in {array.base for array in mapped.values()}:
+        assert isinstance(memory, mmap.mmap)
+        memory.madvise(mmap.MADV_DONTNEED)

@@ -38,6 +38,7 @@ class Compiled:
     attrs: list[Attrs]
     weights: dict[str, Array]  # the inputs that stored ops supply
     folders: set[str]  # of the stored ops that it needs
+    copied_folders: set[str]  # of the weights that are themselves results
     kernels: list[Kernel] | None  # what each task does, if the graph is profiled
     held_bytes: int  # by a run, beyond its inputs
 
@@ -53,7 +54,7 @@ class Compiled:
     def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
         if self.kernels is None or seconds is None:
             return None
-        timed = zip(self.kernels, seconds, strict=True)
+        timed = zip(self.kernels, seconds, strict=False)  # updates may not have run
         return [{**kernel._asdict(), "ms": round(1000 * time, 4)} for kernel, time in timed]
 
 
@@ -161,7 +162,11 @@ class Executables:
         kernels = kernels_of(program, executable.plan) if graph.profile else None
         held = executable.plan.arena_bytes + sum(t.storage.nbytes for t in program.results.values())
         binding = Binding(executable, weights)
-        return Compiled(binding, models, pickled_attrs, attrs, weights, folders, kernels, held)
+        wanted = {result.storage for result in program.results.values()}
+        copied = {home[0] for name, home in homes.items() if program.inputs[name].storage in wanted}
+        return Compiled(
+            binding, models, pickled_attrs, attrs, weights, folders, copied, kernels, held
+        )
 
 
 def _validated(models: list[type[Attrs]], pickled: bytes) -> list[Attrs]:

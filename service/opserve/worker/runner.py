@@ -14,6 +14,7 @@ from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import HostArray
+from opserve_kernels.execute import InPlace
 from opserve_kernels.ops.registry import Registry
 from opserve_kernels.selftest import check_backend
 
@@ -74,6 +75,7 @@ class Runner:
         pause: HostArray,
         resident: Collection[str] = (),
         keep: Collection[str] = (),
+        in_place: InPlace | None = None,
     ) -> Steps[tuple[dict[str, Array], list[float] | None]]:
         """Returns what is kept, and each kernel's time if that was taken."""
         binding, attrs = compiled.binding, compiled.attrs_from(task.job.attrs)
@@ -84,7 +86,9 @@ class Runner:
         if not self.budget.try_take(compiled.held_bytes):
             yield from self.budget.wait_and_take(compiled.held_bytes)
         try:
-            kept = yield from binding.run(attrs, inputs, outputs, pause, resident, keep, times)
+            kept = yield from binding.run(
+                attrs, inputs, outputs, pause, resident, keep, times, in_place
+            )
         finally:
             self.budget.give_back(compiled.held_bytes)
         return kept, times
@@ -106,8 +110,8 @@ class Runner:
             self.workspaces.leave(workspace, is_change=bool(task.job.keep))
 
     def _run_on(self, workspace: Workspace, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
-        """No tensor is ever written again. So a job that only reads sees one version, even if a
-        change from another front end overtakes it."""
+        """No tensor is overwritten while another job is in the workspace. So a job that only reads
+        sees one version, even if a change from another front end overtakes it."""
         structure, _, refs, keep, access, keep_if, _ = task.job
         state, outputs = workspace.state(access.layout), task.outputs
         if keep_if is not None:
@@ -120,12 +124,16 @@ class Runner:
         # On a CPU, a workspace copies a stored weight, or it would keep the whole file in use.
         resident = [*stored, *compiled.weights] if self._is_gpu else stored
         inputs = {**task.inputs, **stored}
+        in_place = None
+        if compiled.binding.executable.plan.overwrites:
+            in_place = InPlace(workspace.unshared(refs), keep_if, task.commit)
         kept, times = yield from self.compute(
-            task, compiled, inputs, outputs, pause, resident, set(keep.values())
+            task, compiled, inputs, outputs, pause, resident, set(keep.values()), in_place
         )
         is_kept = None if keep_if is None else bool(outputs[keep_if][0])
         if keep and is_kept is not False:
             arrays = {name: kept[value] for name, value in keep.items()}
             workspace.store(specs, arrays, access.request_id)
             state = workspace.state(access.layout)
+            self.executables.stored.release_pages(compiled.copied_folders)
         return jobs.Answer(workspace=state, kept=is_kept, profile=compiled.profile(times))

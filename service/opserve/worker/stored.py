@@ -63,6 +63,11 @@ class StoredOps:
 
         return Resident(homes, packed)
 
+    def release_pages(self, folders: Iterable[str]) -> None:
+        """Stop holding these versions' weights in memory. They are mapped again when read."""
+        for folder in folders:
+            tensors.release_pages(self._mapped.get(folder, {}))
+
     def find_removed(self) -> set[str]:
         versions = list(self._versions.values())  # a copy, since compiling threads add to them
         folders = {*self._mapped, *(str(version.folder) for version in versions)}

@@ -25,7 +25,7 @@ class Task:
     flow: int | None = None  # its size class, while it is in the fair queue
     is_over = False
     is_unwanted = False  # its caller has given up
-    can_stop = True  # False while the state folder is being changed, which must be seen through
+    can_stop = True  # False once it changes the state folder or overwrites a tensor
     batch_key: Hashable = None  # while it may still join a batch
     leader: "Task | None" = None  # the batch that it has joined
     members: "list[Task] | None" = None  # if it is a batch
@@ -45,6 +45,9 @@ class Task:
         self.job = job
         self.inputs = inputs
         self.outputs = outputs
+
+    def commit(self) -> None:
+        self.can_stop = False
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:

@@ -47,6 +47,14 @@ class Workspace:
         versions = self.version, self.layout
         return WorkspaceState(self.identity.ttl, *versions, tensors, self.checkpoint_version)
 
+    def unshared(self, refs: Mapping[str, str]) -> list[str]:
+        """The inputs in `refs` that a change may overwrite: no other job is reading the workspace,
+        and no other tensor or input has the same array."""
+        if self.users > 1:
+            return []
+        names, inputs = Counter(map(id, self.arrays.values())), Counter(refs.values())
+        return [v for v, name in refs.items() if inputs[name] == names[id(self.arrays[name])] == 1]
+
     def store(self, specs: Mapping[str, Spec], arrays: Mapping[str, Array], request: str) -> None:
         if any(self.specs.get(name) != spec for name, spec in specs.items()):
             self.nbytes += growth(self.specs, specs)

@@ -1,5 +1,6 @@
 """Faults for real workers, which load this from PYTHONPATH. tests/pool/faults.py drives it."""
 
+import contextlib
 import os
 import sys
 import time
@@ -27,9 +28,37 @@ def _with_faults(compute):
                 if name == "@poison":
                     os._exit(9)
                 _wait_while_held(name[1:])
+        executable = type(compiled.binding.executable)
+        if executable.run.__name__ == "run":  # its module was not loaded when this was installed
+            executable.run = _pausing_after_commit(executable.run)
         return compute(runner, task, compiled, inputs, *more)
 
     return compute_with_faults
+
+
+def _pausing_after_commit(run):
+    """While "committed" is held, a job that may no longer be stopped only lets others run."""
+
+    def pausing_run(executable, attrs, arrays, pause, *, commit=None, **options):
+        def commit_and_pause():
+            has_committed.append(commit())
+            if has_committed[0]:
+                _note("started", "committed")
+                pause[0] = is_held()
+            return has_committed[0]
+
+        def is_held():
+            return (FOLDER / f"hold-committed-{os.getpid()}").exists()
+
+        has_committed = []
+        steps = run(executable, attrs, arrays, pause, commit=commit and commit_and_pause, **options)
+        with contextlib.closing(steps):
+            for step in steps:
+                yield step
+                while has_committed and is_held():
+                    yield False
+
+    return pausing_run
 
 
 def _counted(function, journal):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels.backends.base import Array, Executable
+from opserve_kernels.backends.base import Array, Commit, Executable
 from opserve_kernels.backends.cuda.arguments import MemoryMap, pack
 from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray
 from opserve_kernels.backends.cuda.launches import (
@@ -123,6 +123,7 @@ class CudaExecutable(Executable):
         pause: HostArray,
         *,
         by_task: bool = False,
+        commit: Commit = None,
     ) -> Generator[bool]:
         run = _Run(self, attrs, arrays)
         try:

@@ -4,7 +4,7 @@ import struct
 from array import array
 from collections.abc import Generator, Sequence
 
-from opserve_kernels.backends.base import Executable, value_of
+from opserve_kernels.backends.base import Commit, Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend
 from opserve_kernels.backends.llvm import team
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
@@ -69,7 +69,7 @@ class LlvmExecutable(Executable):
         super().__init__(backend, program)
         self._weights = packed_operands(program, self.plan, resident) if resident else {}
         addresses = {tensor: address_of(weight) for tensor, weight in self._weights.items()}
-        packer, entries = Packer(self.plan.places, addresses), []
+        packer, entries = Packer(self.plan.places, addresses, self.plan.overwrites), []
         self._tickets, self._checks, shared_time, widest = 0, {}, 0.0, 1
         self._task_ends = array("q")
         for task in self.plan.tasks:
@@ -80,6 +80,10 @@ class LlvmExecutable(Executable):
             shared_time += sum(map(_nanoseconds, parts_of(task))) if tickets > 1 else 0
             if isinstance(task, Check):
                 self._checks[self._tickets] = task
+        # The first task and the end ticket of each part that runs with no return to Python.
+        self._stages = [(0, self._tickets)]
+        if first := self.plan.first_update:
+            self._stages = [(0, self._task_ends[first - 1]), (first, self._tickets)]
         self.threads = max(
             1, min(backend.threads, widest, int(shared_time / NANOSECONDS_PER_THREAD))
         )
@@ -106,6 +110,7 @@ class LlvmExecutable(Executable):
         pause: HostArray,
         *,
         by_task: bool = False,
+        commit: Commit = None,
     ) -> Generator[bool]:
         scalars, arena_bytes = self._scalars(attrs), self.plan.arena_bytes
         arena = self.backend.take_arena(arena_bytes + self.threads * self._scratch_bytes)
@@ -119,7 +124,9 @@ class LlvmExecutable(Executable):
         run[_SLOTS] = address + (_SLOTS + 1) * WORD
         run[_SHARES] = address + words * WORD - self.threads * team.SHARE_BYTES
         try:
-            for end in self._task_ends if by_task else [self._tickets]:
+            for first, end in enumerate(self._task_ends) if by_task else self._stages:
+                if commit and first == self.plan.first_update and not commit():
+                    return
                 run[_TICKETS] = end
                 while True:
                     self.backend.team.run(address, self.threads)
@@ -144,6 +151,7 @@ class LlvmExecutable(Executable):
 class LlvmBackend(CpuBackend):
     name = "llvm"
     runs_tiles = True
+    updates_in_place = True
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)

@@ -68,9 +68,13 @@ class Packer:
     """Gathers what the records of one executable share."""
 
     def __init__(
-        self, places: Mapping[Storage, Place], packed_weights: Mapping[Tensor, int]
+        self,
+        places: Mapping[Storage, Place],
+        packed_weights: Mapping[Tensor, int],
+        overwrites: Mapping[Storage, Storage],
     ) -> None:
         self.places = places
+        self._overwrites = overwrites
         self.packed_weights = packed_weights  # the address of each right operand that is one
         self.parameters: list[Parameter] = []
         self.code: list[Compiled] = []  # which must outlive the records
@@ -146,7 +150,9 @@ class Packer:
         if not task.results or (result := task.results[0].storage).nbytes < UNCACHED_BYTES:
             return False
         read = [self.places.get(access.storage) for access in task.sources]
-        return is_light(body) and result not in self.locals and self.places[result] not in read
+        if result in self.locals or result in self._overwrites:
+            return False
+        return is_light(body) and self.places[result] not in read
 
     def _array(
         self, role: int, access: Access, columns: int, tile: tuple[int, int], is_packed: bool

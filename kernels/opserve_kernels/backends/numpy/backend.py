@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from opserve_kernels.backends.base import Executable, value_of
+from opserve_kernels.backends.base import Commit, Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend
 from opserve_kernels.backends.numpy.passes import run_pass
 from opserve_kernels.compiler.program import Program
@@ -80,6 +80,7 @@ class NumpyExecutable(Executable):
         pause: HostArray,
         *,
         by_task: bool = False,
+        commit: Commit = None,
     ) -> Generator[bool]:
         arena = self.backend.take_arena(self.plan.arena_bytes)
         slots = [arena, *(array.view(np.uint8) for array in arrays)]
