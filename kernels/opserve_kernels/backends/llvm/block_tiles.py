@@ -10,7 +10,6 @@ from opserve_kernels.backends.llvm.blocks import (
     Blocks,
     ByRows,
     Part,
-    Summing,
 )
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL
@@ -91,11 +90,9 @@ def _part(
     if product.out.storage in task.summing:
         record = describe_product(packer, product, (), source, (rows, width))
         record.chains, record.prefetching.strips = kept, 0
-        return Part(SUMMING, Summing(record, operands.strided(packer, product.out)))
-    if product.out.storage not in task.locals:
-        width = min(width, TILE_COLUMNS)
+        return Part(SUMMING, record)
     b = operands.packed(packer, LOCAL, kept, right)
-    record = describe_product(packer, product, passes, b, (block_rows, width))
+    record = describe_product(packer, product, passes, b, (block_rows, min(width, TILE_COLUMNS)))
     return Part(BY_ROWS, ByRows(record, source))
 
 

@@ -12,19 +12,21 @@ from opserve_kernels.backends.llvm.product import (
     Matrices,
     ProductTiles,
     add_terms,
+    aim_at_output,
     multiply_tile,
     origin_of,
     pack_panel,
 )
 from opserve_kernels.backends.panels import PANEL
 
+# A product is SUMMING if its terms are the block's rows, as in the gradient of the keys.
 PASSES, BY_ROWS, SUMMING = range(3)
 
 
 @dataclass(slots=True)
 class Part:
     kind: int
-    record: Any  # Tiles, ByRows or Summing
+    record: Any  # Tiles, ByRows or ProductTiles
 
 
 @dataclass(slots=True)
@@ -36,16 +38,8 @@ class ByRows:
 
 
 @dataclass(slots=True)
-class Summing:
-    """A product whose terms are the rows, as in the gradient of the keys."""
-
-    product: ProductTiles
-    out: Matrices
-
-
-@dataclass(slots=True)
 class Blocks:
-    """Some rows of every matrix. If a part is `Summing`, they are one chain of its terms, and a
+    """Some rows of every matrix. If a part is SUMMING, they are one chain of its terms, and a
     ticket is all of them. Otherwise a ticket is a block."""
 
     matrix_rows: int
@@ -79,26 +73,29 @@ def _make_rows(thread: Thread, part: ByRows, matrix: int, first_row: int, rows: 
 
 
 @inlined
-def _add_rows(thread: Thread, part: Summing, matrix: int, first: int, count: int) -> None:
+def _add_rows(thread: Thread, task: ProductTiles, matrix: int, first: int, count: int) -> None:
     """The chain goes on from block to block. At its end it is added to the earlier chains' sum,
     which waits in the output, since another thread may have made it."""
-    task, out, end = part.product, part.out, first + count
+    out, end = task.out, first + count
     sums, chains = thread.address + task.sums, thread.address + task.chains
     ends_chain = end % CHAIN == 0 or end == task.terms
     sweep = record_at(Sweep, thread.address + task.sweep)
     sweep.a = origin_of(thread, task.a, matrix) + first * task.a.step
     sweep.a_row, sweep.a_step, sweep.terms = task.a.row, task.a.step, count
-    sweep.start, sweep.sums = chains if first % CHAIN else 0, sums if ends_chain else chains
-    sweep.sums_row, sweep.adds = task.sums_row, ends_chain and first >= CHAIN
+    sweep.start, sweep.out = chains if first % CHAIN else 0, sums if ends_chain else chains
+    sweep.earlier = sums if ends_chain and first >= CHAIN else 0
+    sweep.sums_row, sweep.out_row = task.sums_row, task.sums_row
     thread.first_row, thread.rows = matrix * task.rows, task.rows
     thread.first_column, thread.columns = 0, task.columns
-    if sweep.adds:
+    if ends_chain:
+        aim_at_output(thread, task, matrix, 0)
+    if sweep.earlier:
         item, earlier = task.item, origin_of(thread, out, matrix)
         copy_block(
             sums, task.sums_row, item, earlier, out.row, out.step, task.rows, task.columns, item
         )
     add_terms(thread, task, origin_of(thread, task.b, matrix), first)
-    if ends_chain:
+    if ends_chain and task.count:
         run_call(thread, task.calls[0])
 
 
@@ -119,5 +116,5 @@ def run_blocks(thread: Thread, task: Blocks, ticket: int) -> None:
             elif part.kind == BY_ROWS:
                 _make_rows(thread, record_at(ByRows, part.record), matrix, first, rows)
             else:
-                _add_rows(thread, record_at(Summing, part.record), matrix, first, rows)
+                _add_rows(thread, record_at(ProductTiles, part.record), matrix, first, rows)
         thread.packed_matrix = matrix + 1

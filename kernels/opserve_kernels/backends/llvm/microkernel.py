@@ -27,11 +27,13 @@ class Sweep:
     b_row: int
     terms: int
     start: int  # where the chains have got to, or 0 to begin them
-    sums: int
-    sums_row: int  # also the stride of `start`
-    adds: bool  # whether the chains are added to `sums`, or replace them
+    earlier: int  # the sums of earlier chains, to which these are added, or 0
+    sums_row: int  # the stride of both
+    out: int
+    out_row: int
 
 
+_SUMS = {"start": "sums_row", "earlier": "sums_row", "out": "out_row"}  # and their strides
 PARAMETERS = (
     "sweep",
     "row",  # the strip's first
@@ -40,7 +42,7 @@ PARAMETERS = (
     "ahead_step",
 )
 # `b_step` is the stride between the right operand's columns, and `ahead` an offset along each.
-TURNING_PARAMETERS = ("a", "b", "b_step", "terms", "sums", "adds", "ahead")
+TURNING_PARAMETERS = ("a", "b", "b_step", "terms", "earlier", "out", "ahead")
 
 
 class Registers(NamedTuple):
@@ -98,18 +100,23 @@ def _entry(height: int) -> list[str]:
             f"%{name}.field = getelementptr i64, ptr %sweep.p, i64 {word}",
             f"%{name} = load i64, ptr %{name}.field",
         ]
-    lines += [
-        "%a.skipped = mul i64 %row, %a_row",
-        "%sums.down = mul i64 %row, %sums_row",
-        "%sums.skipped = add i64 %sums.down, %across",
-        *(f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("b", "ahead")),
-    ]
-    for name, skipped in ("a", "a"), ("start", "sums"), ("sums", "sums"):
+    for name, stride in {"a": "a_row", **_SUMS}.items():
         lines += [
-            f"%{name}.first = add i64 %{name}, %{skipped}.skipped",
+            f"%{name}.down = mul i64 %row, %{stride}",
+            f"%{name}.by = add i64 %{name}.down, {0 if name == 'a' else '%across'}",
+            f"%{name}.first = add i64 %{name}, %{name}.by",
             f"%{name}.p = inttoptr i64 %{name}.first to ptr",
         ]
-    return lines + [f"%a{row}.by = mul i64 %a_row, {row}" for row in range(height + 1)]
+    return [
+        *lines,
+        *(f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("b", "ahead")),
+        *(f"%a{row}.by = mul i64 %a_row, {row}" for row in range(height)),
+        # If the left operand's columns are contiguous, the next strip's last row is all it lacks.
+        "%by.columns = icmp slt i64 %a_row, %a_step",
+        f"%next.first = select i1 %by.columns, i64 {2 * height - 1}, i64 {height}",
+        "%next.start = mul i64 %next.first, %a_row",
+        "%next.step = select i1 %by.columns, i64 0, i64 %a_row",
+    ]
 
 
 def _prefetches(height: int, panel_bytes: int) -> list[str]:
@@ -121,8 +128,8 @@ def _prefetches(height: int, panel_bytes: int) -> list[str]:
     if height == TALL:  # the next strip's rows of the left operand, each in turn
         lines += [
             "%next.row = and i64 %k, 7",
-            "%next.down = mul i64 %next.row, %a_row",
-            f"%next.by = add i64 %next.down, %a{height}.by",
+            "%next.down = mul i64 %next.row, %next.step",
+            "%next.by = add i64 %next.down, %next.start",
             "%next = getelementptr i8, ptr %column, i64 %next.by",
             _prefetch("%next"),
         ]
@@ -139,10 +146,10 @@ def _function(dtype: str, lanes: int, height: int, width: int) -> str:
     store: list[str] = []
     loop = []
     for row, column, cell in cells:
-        for lines, name in ((resume, "start"), (add, "sums"), (store, "sums")):
-            at = f"%{name}{cell}.{'to' if lines is store else 'at'}"
+        for lines, (name, stride) in zip((resume, add, store), _SUMS.items(), strict=True):
+            at = f"%{name}{cell}.at"
             lines += [
-                f"{at}.row = mul i64 %sums_row, {row}",
+                f"{at}.row = mul i64 %{stride}, {row}",
                 f"{at}.by = add i64 {at}.row, {column * lanes * item}",
                 f"{at} = getelementptr i8, ptr %{name}.p, i64 {at}.by",
             ]
@@ -152,11 +159,11 @@ def _function(dtype: str, lanes: int, height: int, width: int) -> str:
             f"[%new{cell}, %loop]"
         )
         add += [
-            f"%earlier{cell} = load {vector}, ptr %sums{cell}.at, align 1",
+            f"%earlier{cell} = load {vector}, ptr %earlier{cell}.at, align 1",
             f"%both{cell} = fadd {vector} %earlier{cell}, %new{cell}",
         ]
         store.insert(0, f"%sum{cell} = phi {vector} [%new{cell}, %finish], [%both{cell}, %add]")
-        store.append(f"store {vector} %sum{cell}, ptr %sums{cell}.to, align 1")
+        store.append(f"store {vector} %sum{cell}, ptr %out{cell}.at, align 1")
     for column in range(width):
         name = f"%b{column}"
         loop.append(f"{name}.at = getelementptr {stored}, ptr %panel, i64 {column}")
@@ -190,8 +197,8 @@ loop:
   %more = icmp ne i64 %k.next, %terms
   br i1 %more, label %loop, label %finish
 finish:
-  %replaces = icmp eq i64 %adds, 0
-  br i1 %replaces, label %store, label %add
+  %is.only = icmp eq i64 %earlier, 0
+  br i1 %is.only, label %store, label %add
 add:
   {newline.join(add)}
   br label %store
@@ -226,11 +233,12 @@ def _turning_function(dtype: str, lanes: int) -> str:
         loop.append(
             _fma(f"%sum{term + 1}", working, lanes, f"%x{term}", f"%b{lanes}.{term}", f"%sum{term}")
         )
+    pointers = [f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("a", "b", "earlier", "out")]
     newline = "\n  "
     return f"""\
 define void @turning({_words(TURNING_PARAMETERS)}) nounwind {{
 entry:
-  {newline.join(f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("a", "b", "sums"))}
+  {newline.join(pointers)}
   br label %loop
 loop:
   %k = phi i64 [0, %entry], [%k.next, %loop]
@@ -240,11 +248,15 @@ loop:
   %more = icmp ne i64 %k.next, %terms
   br i1 %more, label %loop, label %finish
 finish:
-  %earlier = load {vector}, ptr %sums.p, align 1
-  %both = fadd {vector} %earlier, %sum{lanes}
-  %replaces = icmp eq i64 %adds, 0
-  %total = select i1 %replaces, {vector} %sum{lanes}, {vector} %both
-  store {vector} %total, ptr %sums.p, align 1
+  %is.only = icmp eq i64 %earlier, 0
+  br i1 %is.only, label %store, label %add
+add:
+  %old = load {vector}, ptr %earlier.p, align 1
+  %both = fadd {vector} %old, %sum{lanes}
+  br label %store
+store:
+  %total = phi {vector} [%sum{lanes}, %finish], [%both, %add]
+  store {vector} %total, ptr %out.p, align 1
   ret void
 }}
 """

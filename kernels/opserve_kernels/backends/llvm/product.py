@@ -1,7 +1,7 @@
 """Matrix products: the native blocking loops round the microkernels.
 
-A tile's sums gather in scratch memory, a chain of terms at a time. The passes that follow, which
-are the product's epilogue or a plain copy, then write them out.
+A tile's sums gather in scratch memory, a chain of terms at a time. The last chain writes the
+result, unless passes follow that do: the product's epilogue, or a copy that rounds or rearranges.
 """
 
 from dataclasses import dataclass
@@ -61,6 +61,7 @@ class Prefetching:
 class ProductTiles:
     a: Matrices
     b: Matrices
+    out: Matrices
     item: int
     working_item: int
     rows: int
@@ -80,10 +81,9 @@ class ProductTiles:
     sums_row: int
     chains: int
     panel: int
-    packed_a: int  # 0 if the left operand is read where it lies
-    packed_a_row: int
-    widenings: int
-    widening: list[KernelCall]  # fills `packed_a` from a 16-bit operand
+    widened: int  # a chain's terms of a 16-bit left operand, or 0 for a wider one
+    widened_row: int
+    widening: list[KernelCall]  # the one call that fills it, if there is one
     count: int
     calls: list[KernelCall]
 
@@ -152,13 +152,11 @@ def _turn_columns(thread: Thread, task: ProductTiles, sweep: Sweep, corner: int)
     lanes, first = task.kernels[task.widths - 1].columns, 0
     while task.turning and sweep.terms % lanes == 0 and first + lanes <= thread.columns:
         for row in range(thread.rows):
-            out = sweep.sums + row * sweep.sums_row + first * task.working_item
-            a, b, ahead = (
-                sweep.a + row * sweep.a_row,
-                corner + first * task.b.step,
-                CHAIN * task.item,
-            )
-            call(task.turning, a, b, task.b.step, sweep.terms, out, sweep.adds, ahead)
+            a, b = sweep.a + row * sweep.a_row, corner + first * task.b.step
+            across, ahead = first * task.working_item, CHAIN * task.item
+            earlier = sweep.earlier + row * sweep.sums_row + across if sweep.earlier else 0
+            out = sweep.out + row * sweep.out_row + across
+            call(task.turning, a, b, task.b.step, sweep.terms, earlier, out, ahead)
         first += lanes
     return first
 
@@ -185,20 +183,12 @@ def add_terms(thread: Thread, task: ProductTiles, origin: int, first_term: int) 
 
 
 @inlined
-def _take_left(thread: Thread, task: ProductTiles, sweep: Sweep, left: int, first: int) -> None:
-    """Point the sweep at a chain's terms of the tile's rows, which start at `left`."""
-    sweep.a, sweep.a_row, sweep.a_step = left + first * task.a.step, task.a.row, task.a.step
-    if task.packed_a:
-        packed, row, item = thread.address + task.packed_a, task.packed_a_row, task.working_item
-        length = min(CHAIN, task.terms - first)
-        if task.widenings:
-            thread.first_column, thread.columns = first, length
-            run_call(thread, task.widening[0])
-        else:
-            copy_block(
-                packed, row, item, sweep.a, task.a.row, task.a.step, thread.rows, length, item
-            )
-        sweep.a, sweep.a_row, sweep.a_step = packed, row, item
+def aim_at_output(thread: Thread, task: ProductTiles, matrix: int, first_row: int) -> None:
+    """Have the sweep that finishes the present tile write the result, if no pass will."""
+    if task.count == 0:
+        sweep = record_at(Sweep, thread.address + task.sweep)
+        corner = first_row * task.out.row + thread.first_column * task.item
+        sweep.out, sweep.out_row = origin_of(thread, task.out, matrix) + corner, task.out.row
 
 
 @native
@@ -210,17 +200,24 @@ def multiply_tile(
     right = origin_of(thread, task.b, matrix)
     sums, chains = thread.address + task.sums, thread.address + task.chains
     sweep = record_at(Sweep, thread.address + task.sweep)
-    sweep.sums_row = task.sums_row
+    sweep.sums_row, sweep.out_row = task.sums_row, task.sums_row
     for first in range(0, task.terms, CHAIN):
-        _take_left(thread, task, sweep, left, first)
+        length = min(CHAIN, task.terms - first)
+        sweep.a, sweep.a_row, sweep.a_step = left + first * task.a.step, task.a.row, task.a.step
+        if task.widened:
+            thread.first_column, thread.columns = first, length
+            run_call(thread, task.widening[0])
+            sweep.a, sweep.a_row = thread.address + task.widened, task.widened_row
+            sweep.a_step = task.working_item
         thread.first_column = first_column
         thread.columns = min(task.tile_columns, task.columns - first_column)
-        length = min(CHAIN, task.terms - first)
         for done in range(0, length, task.sweep_terms):
             sweep.terms = min(task.sweep_terms, length - done)
-            is_last = done + sweep.terms == length
-            sweep.start, sweep.sums = chains if done else 0, sums if is_last else chains
-            sweep.adds = is_last and first > 0
+            ends_chain = done + sweep.terms == length
+            sweep.start, sweep.out = chains if done else 0, sums if ends_chain else chains
+            sweep.earlier = sums if ends_chain and first else 0
+            if first + done + sweep.terms == task.terms:
+                aim_at_output(thread, task, matrix, first_row)
             add_terms(thread, task, right, first + done)
             sweep.a += sweep.terms * sweep.a_step
     for number in range(task.count):

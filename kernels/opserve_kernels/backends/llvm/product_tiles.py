@@ -24,12 +24,12 @@ from opserve_kernels.backends.llvm.product import (
     ProductTiles,
     Strip,
 )
-from opserve_kernels.backends.llvm.tiling import Packer, whole_vectors
+from opserve_kernels.backends.llvm.tiling import Packer, compile_kernel, whole_vectors
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.backends.panels import PANEL
 from opserve_kernels.compiler.tasks import Access, Pass, Tiled
 from opserve_kernels.dtypes import HALVES, ITEM_BYTES, working_dtype
-from opserve_kernels.ir.formula.kernel import conversion
+from opserve_kernels.ir.formula.kernel import conversion, trace
 from opserve_kernels.ir.steps import Product
 from opserve_kernels.ir.tensor import Storage
 
@@ -47,6 +47,7 @@ Tile = tuple[int, int]  # its rows and columns
 
 @functools.cache
 def compile_microkernels(dtype: str, registers: Registers) -> tuple[Compiled, list[Microkernels]]:
+    compile_kernel(trace(conversion(working_dtype(dtype), dtype)))  # which some shapes need
     code = Compiled(render_microkernels(dtype, registers))
     lanes = registers.vector_bytes // ITEM_BYTES[working_dtype(dtype)]
     return code, [
@@ -104,18 +105,16 @@ def _scratch_only(dtype: str, size: int) -> Access:
 
 def _place_sums(
     packer: Packer, step: Product, epilogue: Sequence[Pass], tile: Tile
-) -> tuple[int, int, list[Pass]]:
-    """Where the sums gather, the elements from row to row there, and the passes that follow."""
+) -> tuple[int, list[Pass]]:
+    """Where the sums gather, and the passes that take them from there."""
     out, working = step.out, working_dtype(step.out.dtype)
-    if in_block := packer.locals.get(out.storage):
-        return in_block.offset, in_block.pitch, []
     if epilogue and out.dtype == working:
-        return packer.add_local(out.storage, *tile), tile[1], list(epilogue)
+        return packer.add_local(out.storage, *tile), list(epilogue)
     unrounded = _scratch_only(working, out.size)
     if epilogue:
         packer.add_local(out.storage, *tile)
     passes = [_copy(unrounded, Access.of(out), out.size), *epilogue]
-    return packer.add_local(unrounded.storage, *tile), tile[1], passes
+    return packer.add_local(unrounded.storage, *tile), passes
 
 
 def describe_product(
@@ -125,31 +124,37 @@ def describe_product(
     (rows, columns), terms = step.out.shape[-2:], step.reads[0].shape[-1]
     item, working_item = ITEM_BYTES[step.out.dtype], ITEM_BYTES[working_dtype(step.out.dtype)]
     _, kernels = compile_microkernels(step.out.dtype, host_registers())
-    sums, pitch, passes = _place_sums(packer, step, epilogue, tile)
+    a = operands.strided(packer, step.reads[0])
+    out = a if epilogue else operands.strided(packer, step.out)  # an epilogue leaves it unused
+    # Microkernels write whole vectors of the working type, so those must fit the result's rows.
+    fits = out.ready_columns or columns % kernels[0].columns in [0, *(k.columns for k in kernels)]
+    if not epilogue and fits and out.step == item == working_item:
+        sums, passes = packer.reserve(math.prod(tile) * item), list[Pass]()
+    else:
+        sums, passes = _place_sums(packer, step, epilogue, tile)
     sweep = packer.reserve(WORD * len(fields_of(Sweep)))
     panel = packer.reserve(min(terms, CHAIN) * PANEL * item)
     calls = [packer.call(task, columns, tile) for task in passes]
     return ProductTiles(
-        a=operands.strided(packer, step.reads[0]), b=b, item=item, working_item=working_item,
+        a=a, b=b, out=out, item=item, working_item=working_item,
         rows=rows, columns=columns, terms=terms, tile_rows=tile[0], tile_columns=tile[1],
         row_blocks=-(-rows // tile[0]), column_blocks=-(-columns // tile[1]), sweep_terms=CHAIN,
         prefetching=_prefetching(b, item, terms, tile[0], kernels[0].columns), turning=0,
-        widths=len(kernels), kernels=kernels, sweep=sweep, sums=sums, sums_row=pitch * working_item,
-        chains=0, panel=panel, packed_a=0, packed_a_row=0, widenings=0, widening=[],
-        count=len(calls), calls=calls,
+        widths=len(kernels), kernels=kernels,
+        sweep=sweep, sums=sums, sums_row=tile[1] * working_item, chains=0, panel=panel,
+        widened=0, widened_row=0, widening=[], count=len(calls), calls=calls,
     )  # fmt: skip
 
 
-def _pack_left(packer: Packer, step: Product, record: ProductTiles) -> None:
-    """Have each chain's terms copied to plain rows of the working type."""
+def _widen_left(packer: Packer, step: Product, record: ProductTiles) -> None:
+    """Have each chain's terms converted to plain rows of the working type."""
     left, chain = step.reads[0], min(whole_vectors(record.terms), CHAIN)
     wide = _scratch_only(working_dtype(left.dtype), left.size)
     pitch = chain + 16  # so that the rows fall in different sets of the cache
-    record.packed_a = packer.add_local(wide.storage, record.tile_rows, pitch)
-    record.packed_a_row = pitch * record.working_item
-    if left.dtype in HALVES:
-        copy, tile = _copy(Access.of(left), wide, left.size), (record.tile_rows, chain)
-        record.widenings, record.widening = 1, [packer.call(copy, record.terms, tile)]
+    record.widened = packer.add_local(wide.storage, record.tile_rows, pitch)
+    record.widened_row = pitch * record.working_item
+    copy = _copy(Access.of(left), wide, left.size)
+    record.widening = [packer.call(copy, record.terms, (record.tile_rows, chain))]
 
 
 def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTiles, int]:
@@ -177,6 +182,6 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
         record.chains = packer.reserve(tile[0] * record.sums_row)
     if is_turned:
         record.turning = compile_microkernels(right.dtype, host_registers())[0].address("turning")
-    if right.dtype in HALVES or record.a.step != item:
-        _pack_left(packer, step, record)
+    if right.dtype in HALVES:
+        _widen_left(packer, step, record)
     return record, math.prod(batch) * record.row_blocks * record.column_blocks
