@@ -6,16 +6,10 @@ import numpy as np
 import pytest
 
 from opserve_kernels import run
-from opserve_kernels.backends.llvm.backend import LlvmBackend
 from opserve_kernels.compiler.tasks import Blocked
+from tests.backends.support import StepByStep
 from tests.graphs.support import backend, checked, flat, node, run_executable, run_program
 from tests.ops.accuracy import assert_same_bits
-
-
-class StepByStep(LlvmBackend):
-    """Runs each product and pass over the whole of its tensors."""
-
-    runs_tiles = False
 
 
 def with_gradients(inputs, **attrs):
@@ -113,3 +107,55 @@ def test_a_gradient_that_is_paused_goes_on_to_the_same_bits():
             assert_same_bits(got, expected)
     finally:
         is_over.set()
+
+
+def random_graph(seed):
+    """Two products with any ops between them, some of which keep to their rows and some do not."""
+    random = np.random.default_rng(seed)
+    rows, size = (int(random.choice([7, 33, 64, 140, 300])) for _ in range(2))
+    keys = rows if random.integers(2) else int(random.choice([8, 36, 129, 260]))
+    shapes = {"q": (2, rows, size), "k": (2, size, keys), "v": (2, keys, size), "row": (keys,)}
+    shapes |= {"column": (2, rows, 1), "whole": (2, rows, keys)}
+    inputs = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    nodes, names = [node("matmul", "q k", "s0")], ["s0"]
+    for number in range(1, random.integers(2, 8)):
+        last, other, new = (
+            names[-1],
+            random.choice([*names, "row", "column", "whole"]),
+            f"s{number}",
+        )
+        axis = int(random.choice([-1, -1, 1]))
+        choices = [
+            [node("softmax", last, new)],
+            [node("softmax", last, new, axis=axis)],
+            [node("layer_norm", f"{last} row row", new)],
+            [node("tanh", last, new)],
+            [node("dropout", last, new, seed=number)],
+            [node("multiply", f"{last} {other}", new)],
+            [node("add", f"{last} {other}", new)],
+            [
+                node("mean", last, f"m{new}", axis=axis, keepdim=True),
+                node("add", f"{last} m{new}", new),
+            ],
+            [node("matmul", f"{last} v", f"m{new}"), node("matmul", f"m{new} k", new)],
+            [node("matmul", "q k", f"m{new}"), node("add", f"{last} m{new}", new)],
+            *([[node("transpose", last, new, perm=[0, 2, 1])]] if rows == keys else []),
+        ]
+        nodes += choices[random.integers(len(choices))]
+        names.append(new)
+    nodes += [node("matmul", f"{names[-1]} v", "out"), node("multiply", "out q", "loss")]
+    optional = [*names, *(f"{name}@GRAD" for name in (*names, *inputs))]
+    outputs = ["out", *(name for name in optional if random.random() < 0.2)]
+    return inputs, *checked(nodes, inputs, outputs, "loss")
+
+
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 150), marks=pytest.mark.slow)])
+def test_blocking_changes_no_bit_of_a_random_graph(seeds):
+    blocked = 0
+    for seed in seeds:
+        inputs, program, attrs = random_graph(seed)
+        executable = backend("llvm", 2).compile(program)
+        blocked += any(isinstance(task, Blocked) for task in executable.plan.tasks)
+        expected = run_program(StepByStep(1), program, attrs, inputs)
+        assert_same_bits(run_executable(executable, attrs, inputs), expected)
+    assert blocked >= len(seeds) / 4

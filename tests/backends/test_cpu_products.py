@@ -14,6 +14,9 @@ from threadpoolctl import threadpool_info
 
 from opserve_kernels import run
 from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES
+from tests.backends.support import StepByStep
+from tests.graphs import support as graphs
+from tests.ops.accuracy import assert_same_bits
 from tests.support.server import ROOT
 
 SIDES = {
@@ -24,6 +27,7 @@ SIDES = {
     "a large matrix by a column": (653, 701, 1),
     "a few rows by a large matrix": (5, 653, 701),
     "a large matrix by a few columns": (701, 653, 19),
+    "rows of whole vectors": (23, 300, 160),
     "many chains": (2, 20_003, 3),
     "an outer product": (131, 1, 67),
     "one element": (1, 1, 1),
@@ -58,6 +62,27 @@ def test_terms_are_added_by_fma_in_chains_of_256(rows):
                 chain = float(Fraction(a) * Fraction(b) + Fraction(chain))
             total += chain
         assert got[-1, column] == total
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 100))]
+)
+def test_a_convolution_reads_its_windows_as_if_they_had_been_copied(seed):
+    random = np.random.default_rng(seed)
+    groups, channels, filters = (int(random.choice(c)) for c in ([1, 2], [1, 3, 70], [1, 5, 40]))
+    window, stride, dilation, padding = (random.integers(1, n, 2).tolist() for n in (5, 4, 3, 3))
+    x = (2, groups * channels, *random.integers(7, 45, 2))
+    dtype = random.choice(["float32", "float32", "float64", "float16"])
+    shapes = {"x": x, "w": (groups * filters, channels, *window)}
+    inputs = {name: random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+    given = {"strides": stride, "dilations": dilation, "paddings": padding, "groups": groups}
+    nodes = [graphs.node("conv2d", "x w", "y", **given)]
+    program, attrs = graphs.checked(nodes, inputs, ["y", "w@GRAD"][: 1 + seed % 2], "y")
+    got, expected = (
+        graphs.run_program(backend, program, attrs, inputs)
+        for backend in (graphs.backend("llvm", 3), StepByStep(1))
+    )
+    assert_same_bits(got, expected)
 
 
 def digest_of_results():
