@@ -210,3 +210,17 @@ def test_a_new_shape_compiles_no_machine_code():
     first = compile_for(2, 16, 64)
     later = [(1, 16, 64), (8, 7, 6), (3, 129, 384), (2, 5000, 10), (40, 33, 4090)]
     assert [compile_for(*sizes) for sizes in later] == [first] * len(later)
+
+
+def test_a_large_value_that_is_made_last_shares_memory_with_smaller_ones():
+    """Taken in order, `small` would lie just after `first`, whose hole is too small for `last`."""
+    shapes = {"tall": (4096, 8), "wide": (8, 2048), "down": (2048, 8), "wider": (8, 3072)}
+    inputs = {name: np.empty(shape, "float32") for name, shape in shapes.items()}
+    nodes = [
+        node("matmul", "tall wide", "first"),
+        node("matmul", "first down", "small"),
+        node("matmul", "small wider", "last"),
+        node("matmul", "last end", "out"),
+    ]
+    plan = plan_of(nodes, ["out"], end=np.empty((3072, 8), "float32"), **inputs)
+    assert plan.arena_bytes == 4 * 4096 * (3072 + 8)

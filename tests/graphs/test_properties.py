@@ -66,3 +66,13 @@ def test_gradients_match_finite_differences(name, seed):
         noise = 1e-14 * (1 + abs(above).sum() + abs(upstream).sum())
         change = (above - below).sum() / 2
         assert (gradient * step).sum() == pytest.approx(change, rel=1e-5, abs=noise), leaf
+
+
+@pytest.mark.parametrize(("name", "seed"), seeds("numpy", 10, 100))
+def test_packing_the_arena_from_the_end_changes_no_bit(name, seed, monkeypatch):
+    graph = RandomGraph(700 + seed, "float32", 12 + seed % 20, backend(name))
+    wanted = [graph.total, *(f"{leaf}@GRAD" for leaf in graph.leaves)]
+    expected = run_graph(backend(name), graph.nodes, graph.inputs, wanted, graph.total)
+    monkeypatch.setattr("opserve_kernels.compiler.memory._LARGE_ARENA", 0)
+    got = run_graph(backend(name), graph.nodes, graph.inputs, wanted, graph.total)
+    assert_same_bits(got, expected)

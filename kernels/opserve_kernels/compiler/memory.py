@@ -10,6 +10,9 @@ from opserve_kernels.ir.tensor import Storage
 
 ALIGNMENT = 64
 ARENA = 0  # the slot before the inputs' and the results'
+_LARGE_ARENA = 32 << 20
+
+Events = Sequence[Sequence[Storage]]  # some storages for each task
 
 
 class Place(NamedTuple):
@@ -61,6 +64,29 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def _pack_in_order(born: Events, dead: Events) -> tuple[dict[Storage, int], int]:
+    arena, offsets = _Arena(), {}
+    for made, done in zip(born, dead, strict=True):
+        for storage in made:
+            offsets[storage] = arena.take(aligned(storage.nbytes))
+        for storage in done:
+            arena.give_back(offsets[storage], aligned(storage.nbytes))
+    return offsets, arena.size
+
+
+def _pack(born: Events, dead: Events) -> tuple[dict[Storage, int], int]:
+    """Each storage's offset, and the arena's size.
+
+    A large value that is made late, such as an embedding's gradient, finds only small holes. So a
+    large arena is also packed from the last task back, which places such a value first."""
+    offsets, size = _pack_in_order(born, dead)
+    if size < _LARGE_ARENA:
+        return offsets, size
+    lasting = sorted(set(offsets).difference(*dead))
+    backward = _pack_in_order([lasting, *reversed(dead)], [[], *reversed(born)])
+    return backward if backward[1] < size else (offsets, size)
+
+
 def overwritten(task: Task, dying: set[Storage]) -> dict[Storage, Storage]:
     """The storages that the task is the last to read, and whose memory its results can take."""
     heirs: dict[Storage, Storage] = {}
@@ -103,14 +129,12 @@ def lay_out(
         for storage, heir in overwritten(task, done).items() if done else ():
             if heir not in occupied:
                 homes[storage] = homes.get(heir, heir)
-    arena = _Arena()
-    for made, done in zip(writes, dying, strict=True):
-        for storage in made:
-            home = homes.get(storage, storage)
-            if home not in places:
-                places[home] = Place(ARENA, arena.take(aligned(home.nbytes)))
-            places[storage] = places[home]
-        for storage in sorted(done):
-            if storage not in homes:
-                arena.give_back(places[storage].offset, aligned(storage.nbytes))
-    return places, arena.size
+    born: list[list[Storage]] = []  # the homes that each task is the first to write
+    known = set(places)
+    for made in writes:
+        born.append([h for h in dict.fromkeys([homes.get(s, s) for s in made]) if h not in known])
+        known.update(born[-1])
+    offsets, size = _pack(born, [sorted(done.difference(homes)) for done in dying])
+    places.update({home: Place(ARENA, offset) for home, offset in offsets.items()})
+    places.update({storage: places[home] for storage, home in homes.items()})
+    return places, size
