@@ -86,8 +86,8 @@ class _ActorMailbox(Mailbox):
     def wake(self) -> None:
         self._mail.put(None)
 
-    def answer(self, number: Hashable, answer: Answer) -> None:
-        self.unanswered.pop(number)[0].set_result(answer)
+    def answer(self, number: Hashable, answer: Answer, seconds: float) -> None:
+        self.unanswered.pop(number)[0].set_result(answer._replace(seconds=seconds))
 
 
 def _serve_or_exit(scheduler: Scheduler) -> None:

@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from opserve.pool.handle import WorkerHandle
@@ -14,6 +15,7 @@ from opserve.worker.jobs import Job
 
 logger = logging.getLogger(__name__)
 
+_LOAD = attrgetter("load")
 LOST = "workspace: its worker has died, and its tensors with it; make a new one"
 
 
@@ -132,7 +134,7 @@ class Pool(ABC):
         elif ticket.workers_lost > 1:
             self._blame(ticket)
         elif ready := self.candidates(device, ticket.suspect_node):
-            min(ready, key=lambda worker: worker.load).accept(ticket)
+            (min(ready, key=_LOAD) if len(ready) > 1 else ready[0]).accept(ticket)
         elif problem := self.unavailable(device):
             ticket.fail(problem.code, problem.detail)
         else:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
@@ -26,22 +25,30 @@ class Outcome(NamedTuple):
     seconds: float = 0  # from joining the queue to the answer
 
 
-@dataclass(eq=False)
 class Ticket:
-    job: Job
-    placement: Placement
-    team: str = ""  # the name of the team whose turn it uses
-    arena: Arena | None = None  # which holds its tensors
-    inputs: Mapping[str, Place] = field(default_factory=dict)
-    outputs: Mapping[str, Place] = field(default_factory=dict)
-    cost: float = LEAST_COST  # an estimate, in seconds
-    workers_lost: int = 0
+    workers_lost = 0
     suspect_node: str | None = None  # where it lost one
     queue: Hashable = None  # the key of the queue that it joined at its worker
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        job: Job,
+        placement: Placement,
+        team: str = "",
+        arena: Arena | None = None,
+        inputs: Mapping[str, Place] = {},
+        outputs: Mapping[str, Place] = {},
+        cost: float = LEAST_COST,
+    ) -> None:
+        self.job = job
+        self.placement = placement
+        self.team = team  # the name of the team whose turn it uses
+        self.arena = arena  # which holds its tensors
+        self.inputs = inputs
+        self.outputs = outputs
+        self.cost = cost  # an estimate, in seconds
         self.number = next(_NUMBERS)
-        self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self.outcome: asyncio.Future[Outcome] = asyncio.Future()
         self._created = time.perf_counter()
 
     def finish(self, answer: Answer, device: str = "", backend: str = "") -> None:

@@ -58,8 +58,8 @@ class SocketMailbox(Mailbox):
     def wake(self) -> None:
         os.write(self._ring, b"+")
 
-    def answer(self, number: Hashable, answer: Answer) -> None:
-        self._parent.send((number, *answer))
+    def answer(self, number: Hashable, answer: Answer, seconds: float) -> None:
+        self._parent.send((number, *answer[:-1], seconds))
 
 
 class WorkerProcess:

@@ -41,6 +41,8 @@ class MemoryBudget:
 
     def give_back(self, nbytes: int) -> None:
         self._held -= nbytes
+        if not self._waiting:
+            return
         is_blocked = False
         for granted, wanted in list(self._waiting.items()):
             if self._fits(wanted) and (not is_blocked or self._is_small(wanted)):

@@ -26,6 +26,9 @@ class _Shares(Generic[K]):
         used[key] = self._clock = max(used[key], self._clock)
         return key
 
+    def charge(self, key: K, seconds: float) -> None:
+        self.used[key] = max(self.used[key], self._clock) + seconds
+
 
 class FairQueue:
     """Teams get equal time, and so does each size class of one team's tasks. Within a class, tasks
@@ -64,9 +67,14 @@ class FairQueue:
                 del self.teams[task.team]
         task.flow = None
 
+    def has_rivals(self, task: Task) -> bool:
+        """Whether a waiting task could go ahead of this one. Those of its own class cannot."""
+        own = task.team, _class_of(task)
+        return any((team, flow) != own for team, flows in self.teams.items() for flow in flows)
+
     def charge(self, task: Task, seconds: float) -> None:
-        self._by_team.used[task.team] += seconds
-        self._by_class[task.team].used[_class_of(task)] += seconds
+        self._by_team.charge(task.team, seconds)
+        self._by_class[task.team].charge(_class_of(task), seconds)
 
 
 def _class_of(task: Task) -> int:

@@ -46,7 +46,8 @@ class Mailbox(ABC):
         """Make `deliver` return, from any thread."""
 
     @abstractmethod
-    def answer(self, number: Hashable, answer: jobs.Answer) -> None: ...
+    def answer(self, number: Hashable, answer: jobs.Answer, seconds: float) -> None:
+        """`seconds` replaces the answer's own."""
 
 
 class Scheduler:
@@ -55,8 +56,10 @@ class Scheduler:
         self._mailbox = mailbox
         self._queue = FairQueue()
         self._unanswered: dict[Hashable, Task] = {}
-        self._woken: deque[Task] = deque()  # other threads add to it
-        self._timer = SliceTimer(lambda: bool(self._queue.teams) or mailbox.has_mail())
+        # Those that have just come, or whose wait is over. Other threads add to it.
+        self._ready: deque[Task] = deque()
+        self._has_rivals = False  # for the running task
+        self._timer = SliceTimer(lambda: self._has_rivals or mailbox.has_mail())
         self._batcher = Batcher(runner)
         self._is_shutting_down = False
         self._last_worked = self._last_watched = time.monotonic()
@@ -65,20 +68,25 @@ class Scheduler:
     def serve_forever(self) -> None:
         """Raises DeviceLostError, after which the process must end."""
         sys.setswitchinterval(_SWITCH_SECONDS)
-        queue, woken, tidy_at = self._queue, self._woken, 0.0
+        queue, ready, tidy_at = self._queue, self._ready, 0.0
         while True:
             self._mailbox.deliver(self, 0 if queue.teams else _TIDY_SECONDS)
-            while woken:
-                self._resume(woken.popleft())
             self._stalled_seconds, now = 0, time.monotonic()
             # Unread orders may be for a workspace that would seem idle.
             if now > tidy_at and not self._mailbox.has_mail():
                 tidy_at = now + _TIDY_SECONDS
                 self._runner.expire_workspaces(self._unanswered.values())
                 self._runner.tidy(idle_seconds=0 if self._unanswered else now - self._last_worked)
-            if queue.teams:
+            if len(ready) == 1 and not queue.teams:  # most calls are alone, and need no queue
+                task: Task | None = ready.popleft()
+            else:
+                while ready:
+                    if not (task := ready.popleft()).is_over:
+                        queue.push(task)
+                task = queue.pop() if queue.teams else None
+            if task and not task.is_over:
                 self._last_worked = now
-                self._run_slice(queue.pop())
+                self._run_slice(task)
 
     def usage(self) -> jobs.Usage:
         """For heartbeats, from another thread. A gap between them is not held against a job, since
@@ -97,12 +105,12 @@ class Scheduler:
             for number in list(self._unanswered):
                 self.stop(number, _SHUTTING_DOWN)
         elif self._is_shutting_down:
-            self._mailbox.answer(task.number, _SHUTTING_DOWN)
+            self._mailbox.answer(task.number, _SHUTTING_DOWN, 0)
             return
         elif type(task.job) is jobs.Run and task.job.rows:
             self._batcher.add(task)
         self._unanswered[task.number] = task
-        self._queue.push(task)
+        self._ready.append(task)
 
     def stop(self, number: Hashable, answer: jobs.Answer = _STOPPED) -> None:
         if (task := self._unanswered.get(number)) is None:
@@ -125,12 +133,8 @@ class Scheduler:
             task.steps.close()
             task.steps = None
 
-    def _resume(self, task: Task) -> None:
-        if not task.is_over:
-            self._queue.push(task)
-
     def _wake(self, task: Task) -> None:
-        self._woken.append(task)
+        self._ready.append(task)
         self._mailbox.wake()
 
     def _run_slice(self, task: Task) -> None:
@@ -141,6 +145,7 @@ class Scheduler:
         if task.steps is None:
             task.steps = self._runner.begin(task, self._timer.pause)
         self._running_cost = task.cost
+        self._has_rivals = bool(self._queue.teams) and self._queue.has_rivals(task)
         self._timer.begin()
         try:
             outcome = next(task.steps)
@@ -150,7 +155,11 @@ class Scheduler:
             raise
         except Exception as error:
             outcome = jobs.Answer(self._problem(error))
-        self._charge(task, self._timer.end())
+        seconds, has_ended = self._timer.end(), type(outcome) is jobs.Answer
+        if has_ended and not self._queue.teams and task.members is None:
+            task.seconds += seconds
+        else:
+            self._charge(task, seconds)
         if type(outcome) is jobs.Answer:
             self._finish(task, outcome)
         elif isinstance(outcome, Future):
@@ -180,8 +189,7 @@ class Scheduler:
 
     def _answer(self, task: Task, answer: jobs.Answer) -> None:
         del self._unanswered[task.number]
-        seconds = task.seconds + task.other_seconds
-        self._mailbox.answer(task.number, jobs.Answer._make((*answer[:-1], seconds)))
+        self._mailbox.answer(task.number, answer, task.seconds + task.other_seconds)
 
     def _problem(self, error: Exception) -> tuple[str, str, dict[str, object]]:
         if isinstance(error, ProblemError):
