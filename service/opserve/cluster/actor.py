@@ -35,9 +35,9 @@ JobName = tuple[str, int]  # the front end that sent it, and that one's number f
 _REMEMBERED_STOPS = 1 << 14
 
 
-class Order(NamedTuple):
-    """It is pickled as one argument, since Ray's own serialiser is slow for each that it is given.
-    The tensors travel beside it as bytes, since pickle copies bfloat16."""
+class ActorCall(NamedTuple):
+    """A job for an actor. It is pickled into one argument, since Ray's serialiser is slow
+    for each argument. The tensors travel beside it as bytes, since pickle copies bfloat16."""
 
     incarnation: str
     name: JobName
@@ -111,7 +111,7 @@ class Worker:
         self._has_worked = self._is_shut_down = False
 
     async def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
-        """Its greeting and its node, or why it cannot work."""
+        """Open the device. Returns a `Hello` and the node's id, or the reason that it failed."""
         if version != VERSION:
             return f"its node has opserve {VERSION}, and the pool {version}"
         if self._greeting is None:
@@ -128,7 +128,7 @@ class Worker:
         return self._greeting
 
     async def run(self, order: bytes, inputs: Sequence[HostArray] = ()) -> Results | None:
-        """None: the worker has restarted since the order was made."""
+        """Run a pickled `ActorCall`. Returns None if the worker has restarted since it was sent."""
         incarnation, name, team, cost, job, dtypes, wanted = pickle.loads(order)
         if incarnation != self._incarnation or self._scheduler is None:
             return None
@@ -156,7 +156,7 @@ class Worker:
 
     @ray.method(concurrency_group="control")
     async def greet(self, plugins: tuple[Recipe, ...]) -> tuple[Hello, str] | None:
-        """What `start` said, for a keeper that has restarted."""
+        """Return what `start` did, if it has run. A keeper that has restarted asks for this."""
         if self._greeting and (plugins != self._plugins or self._is_shut_down):
             os._exit(1)  # it is left from an earlier pool, so Ray must restart it
         return self._greeting
@@ -176,6 +176,6 @@ class Worker:
 
     @ray.method(concurrency_group="control")
     async def end(self, incarnation: str) -> None:
-        """Unlike `ray.kill`, this cannot hit the restarted worker by mistake."""
+        """Exit, unless the worker has already restarted. `ray.kill` cannot make that check."""
         if incarnation == self._incarnation:
             os._exit(1)

@@ -32,7 +32,7 @@ ACTOR_OPTIONS = {
 
 
 class UnreachableError(StartError):
-    """It may be there later."""
+    """The cluster cannot be reached now, and is worth trying again."""
 
 
 def connect(address: str) -> None:
@@ -63,8 +63,11 @@ def connect(address: str) -> None:
 
 
 def stop_actors() -> tuple[list[str], list[str]]:
-    """Returns their names, and what could not be saved. The keeper goes first, or it would replace
-    the workers. It may add one as it dies."""
+    """Stop the pool's actors. Returns their names, and the workspaces that could not be saved.
+
+    The keeper is stopped first, or it would replace the workers. It may start one more as it dies,
+    so the list is read again until it is empty.
+    """
     stopped: dict[str, None] = {}
     failures = []
     while names := sorted(str(name) for name in ray.util.list_named_actors()):
@@ -84,11 +87,11 @@ def stop_actors() -> tuple[list[str], list[str]]:
 
 
 def _await_saving(actor: Any, reply: Any) -> list[str]:
-    """For as long as the worker makes progress. One that is dead has already lost what it held."""
+    """Wait for a worker to save its workspaces, while it makes progress. Returns the failures."""
     try:
         while not ray.wait([reply], timeout=1)[0]:
             if ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage.is_stuck:
                 return [STUCK]
         return list(ray.get(reply))
-    except RayError:
+    except RayError:  # a dead worker's workspaces were lost before this stop
         return []

@@ -8,7 +8,7 @@ from opserve.worker.jobs import Answer, Hello, Usage
 from opserve_kernels.ops.recipe import Recipe
 
 
-class Plan(NamedTuple):
+class PoolSettings(NamedTuple):
     """The settings that shape the pool. The front end that starts it decides them."""
 
     device: str
@@ -39,32 +39,32 @@ class Status(NamedTuple):
     reason: str = ""  # why it last ended
 
 
-# From a front end to its relay. A lane carries jobs to one worker, until that restarts.
+# From a front end to its relay. A channel carries jobs to one worker, until that restarts.
 
 
 class Open(NamedTuple):
-    lane: int
+    channel: int
     worker: str
     incarnation: str
     sender: str  # tells this front end's jobs from the others'
 
 
 class Route(NamedTuple):
-    """Says where the order that follows it goes."""
+    """Names the channel for the `link.Order` that follows it."""
 
-    lane: int
+    channel: int
 
 
 class Stop(NamedTuple):
-    lane: int
+    channel: int
     job: int
 
 
 class Close(NamedTuple):
-    lane: int
+    channel: int
 
 
-class Ask(NamedTuple):
+class KeeperCall(NamedTuple):
     """Call one of the keeper's methods."""
 
     number: int
@@ -78,31 +78,31 @@ class Ask(NamedTuple):
 class Joined(NamedTuple):
     cluster: str
     secret: bytes
-    plan: Plan
+    settings: PoolSettings
 
 
 class NotJoined(NamedTuple):
     reason: str
-    is_refusal: bool = False  # waiting will not cure it
+    is_refusal: bool = False  # trying again will not help
 
 
 class Opened(NamedTuple):
-    lane: int
+    channel: int
 
 
 class Answered(NamedTuple):
-    lane: int
+    channel: int
     job: int
     answer: Answer
 
 
 class Closed(NamedTuple):
-    """The relay will never again touch the memory of this lane's jobs."""
+    """The channel is closed, and the memory of its jobs may be reused."""
 
-    lane: int
+    channel: int
 
 
-class Told(NamedTuple):
+class KeeperReply(NamedTuple):
     number: int
     value: object
     has_failed: bool = False

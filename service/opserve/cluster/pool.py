@@ -36,7 +36,7 @@ class RayPool(Pool):
     def __init__(self, settings: Settings, memory: SharedMemory) -> None:
         super().__init__()
         quota = settings.max_workspace_bytes and int(settings.max_workspace_bytes)
-        self._plan = messages.Plan(
+        self._settings = messages.PoolSettings(
             settings.device,
             settings.cpu_backend,
             settings.cpu_workers,
@@ -55,7 +55,7 @@ class RayPool(Pool):
         self._has_roster = False
         self._silent_ticks = 0
         self._remote: dict[str, RemoteWorker] = {}
-        self._asked: dict[int, asyncio.Future[messages.Told | None]] = {}
+        self._asked: dict[int, asyncio.Future[messages.KeeperReply | None]] = {}
         self._numbers = count()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -67,12 +67,12 @@ class RayPool(Pool):
         self._spawn(self._watch())
         with contextlib.suppress(TimeoutError):  # a firewall may keep one worker starting for ever
             async with asyncio.timeout(START_SECONDS):
-                while not self._failure and not self._has_settled():
+                while not self._failure and not self._have_workers_started():
                     await asyncio.sleep(0.05)
         if self._failure and self._failure.is_refusal:
             raise StartError(self._failure.reason)
 
-    def _has_settled(self) -> bool:
+    def _have_workers_started(self) -> bool:
         return self._has_roster and all(worker.state != "starting" for worker in self.workers)
 
     async def stop(self) -> None:
@@ -86,11 +86,13 @@ class RayPool(Pool):
             raise ProblemError("unavailable", _UNREACHABLE)
 
     def check_device(self, device: str) -> None:
-        """A kind of device that the pool is meant to have is not a mistake, only absent."""
+        """A device that the pool is set up to have gets no 422, even while it has no worker."""
         self.check_reachable()
-        plan = self._joined.plan if self._joined else self._plan
-        has_cpus = plan.device != "cuda" if plan.cpu_workers is None else plan.cpu_workers > 0
-        if not (has_cpus if device == "cpu" else device == plan.device):
+        settings = self._joined.settings if self._joined else self._settings
+        has_cpus = (
+            settings.device != "cuda" if settings.cpu_workers is None else settings.cpu_workers > 0
+        )
+        if not (has_cpus if device == "cpu" else device == settings.device):
             super().check_device(device)
 
     async def find(self, incarnation: str) -> WorkerHandle | None:
@@ -124,7 +126,7 @@ class RayPool(Pool):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _present_relay(self) -> Process:
+    def _current_relay(self) -> Process:
         if self._relay is None or self._joined is None:
             raise ProblemError("unavailable", _UNREACHABLE)
         return self._relay
@@ -135,29 +137,29 @@ class RayPool(Pool):
 
     async def _ask(self, method: str, *arguments: object) -> Any:
         number = next(self._numbers)
-        self._present_relay().write(messages.Ask(number, method, arguments))
+        self._current_relay().write(messages.KeeperCall(number, method, arguments))
         self._asked[number] = asyncio.get_running_loop().create_future()
         try:
-            told = await self._asked[number]
+            result = await self._asked[number]
         finally:
             del self._asked[number]
-        if told is None or told.has_failed:
+        if result is None or result.has_failed:
             raise ProblemError("unavailable", _UNREACHABLE)
-        return told.value
+        return result.value
 
     async def _refresh(self) -> list[messages.Status]:
         roster: list[messages.Status] = await self._ask("roster")
-        self._present_relay()  # it may have died since it answered
+        self._current_relay()  # it may have died since it answered
         self._has_roster, self._silent_ticks = True, 0
         for status in roster:
             if status.id not in self._remote:
                 self._remote[status.id] = RemoteWorker(
-                    status, self._present_relay, self.team_seconds
+                    status, self._current_relay, self.team_seconds
                 )
             self._remote[status.id].update(status)
         for name in self._remote.keys() - {status.id for status in roster}:
             self._remote[name].close()
-            if self._remote[name].lane is None:
+            if self._remote[name].channel is None:
                 del self._remote[name]
         self.workers = list(self._remote.values())
         self.reschedule()
@@ -178,15 +180,15 @@ class RayPool(Pool):
                 self._spawn(self._poll())
 
     async def _keep_relay(self) -> None:
-        """Every failure of the cluster is met in one way: with a new relay, which joins afresh."""
+        """Keep a relay running. After any failure of the cluster, a new one joins it afresh."""
         while True:
             self._silent_ticks = 0
-            config = (self._address, VERSION, self._plan, self._last_cluster)
+            config = (self._address, VERSION, self._settings, self._last_cluster)
             with contextlib.suppress(OSError):
                 self._relay = Process(config, self._on_message, "opserve.cluster.relay")
                 await self._relay.run()
             if self._failure is None:
-                self._note(messages.NotJoined(f"lost the Ray cluster at {self._address}"))
+                self._report_failure(messages.NotJoined(f"lost the Ray cluster at {self._address}"))
             self._relay, self._joined, self._has_roster = None, None, False
             for reply in self._asked.values():
                 if not reply.done():
@@ -197,7 +199,7 @@ class RayPool(Pool):
                 self._take_back(worker)
             await asyncio.sleep(REJOIN_SECONDS)
 
-    def _note(self, failure: messages.NotJoined) -> None:
+    def _report_failure(self, failure: messages.NotJoined) -> None:
         is_fatal = failure.is_refusal and self._failure is None and self._last_cluster is None
         if failure != self._failure and not is_fatal:
             logger.warning("calls get 503 for now: %s", failure.reason)
@@ -205,32 +207,32 @@ class RayPool(Pool):
 
     def _on_message(self, message: object) -> None:
         match message:
-            case messages.Answered(lane, job, answer):
-                self._on_lane(lane).receive(job, answer)
-            case messages.Told(number):
+            case messages.Answered(channel, job, answer):
+                self._worker_on(channel).receive(job, answer)
+            case messages.KeeperReply(number):
                 if (reply := self._asked.get(number)) and not reply.done():
                     reply.set_result(message)
-            case messages.Opened(lane):
+            case messages.Opened(channel):
                 for worker in self._remote.values():
-                    if worker.lane == lane:  # it may have been closed first
+                    if worker.channel == channel:  # it may have been closed first
                         worker.on_opened()
                 self.reschedule()
-            case messages.Closed(lane):
-                self._take_back(self._on_lane(lane))
+            case messages.Closed(channel):
+                self._take_back(self._worker_on(channel))
             case messages.NotJoined():
-                self._note(message)
-            case messages.Joined(cluster, secret, plan):
+                self._report_failure(message)
+            case messages.Joined(cluster, secret, settings):
                 if self._failure:
                     logger.info("joined the pool at %s", self._address)
-                if plan != self._plan:
-                    kept = {name: v for name, v in plan._asdict().items() if name != "plugins"}
+                if settings != self._settings:
+                    kept = {name: v for name, v in settings._asdict().items() if name != "plugins"}
                     logger.warning("the pool keeps the settings it began with: %s", kept)
                 self._joined, self._last_cluster, self._failure = message, cluster, None
-                self.secret, self.state_dir = secret, plan.state_dir
+                self.secret, self.state_dir = secret, settings.state_dir
                 self._spawn(self._poll())
 
-    def _on_lane(self, lane: int) -> RemoteWorker:
-        return next(worker for worker in self._remote.values() if worker.lane == lane)
+    def _worker_on(self, channel: int) -> RemoteWorker:
+        return next(worker for worker in self._remote.values() if worker.channel == channel)
 
     def _take_back(self, worker: RemoteWorker) -> None:
         worker.on_closed()
@@ -239,11 +241,11 @@ class RayPool(Pool):
             if (incarnation := ticket.placement.incarnation) is None:
                 stateless.append(ticket)
             else:
-                self._spawn(self._settle(ticket, incarnation, was_sent=ticket in sent))
+                self._spawn(self._retry_or_fail(ticket, incarnation, was_sent=ticket in sent))
         self.reschedule(stateless)
 
     def _miss_worker(self, ticket: Ticket, incarnation: str) -> None:
-        self._spawn(self._settle(ticket, incarnation, was_sent=False))
+        self._spawn(self._retry_or_fail(ticket, incarnation, was_sent=False))
 
     def _blame(self, ticket: Ticket) -> None:
         self._spawn(self._blame_unless_pool_is_gone(ticket))
@@ -256,8 +258,9 @@ class RayPool(Pool):
         else:
             super()._blame(ticket)
 
-    async def _settle(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
-        """If the worker may still live, a change that was sent to it must not be made twice."""
+    async def _retry_or_fail(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
+        """For a workspace's job whose channel has closed. The worker may still be alive, so a
+        change that was sent to it is not sent again."""
         job = ticket.job
         is_change = (
             bool(job.keep)

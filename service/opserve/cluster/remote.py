@@ -1,4 +1,4 @@
-"""The front end's view of a worker on the cluster, and of the lane that leads to it."""
+"""The front end's view of a worker on the cluster, and of the channel that leads to it."""
 
 import logging
 import secrets
@@ -22,7 +22,7 @@ _LARGE_WINDOW = 4  # a job that is sent takes room in Ray's object store, so few
 
 
 class RemoteWorker(WorkerHandle):
-    """It is ready while the keeper says so and its lane is open."""
+    """It is ready while the keeper says so and its channel is open."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class RemoteWorker(WorkerHandle):
         team_seconds: defaultdict[str, float],
     ) -> None:
         super().__init__(status.id, status.device, team_seconds)
-        self.lane: int | None = None
+        self.channel: int | None = None
         self.reason = status.reason if status.state == "ready" else ""
         self._relay = relay
         self._is_closing = False
@@ -40,8 +40,8 @@ class RemoteWorker(WorkerHandle):
 
     @property
     def load(self) -> float:
-        """Other front ends' queues are unseen. So a long job of theirs counts for as long again
-        as it has run, and ties go round the workers."""
+        """Other front ends' jobs have no estimates here, so each is assumed to need as long again
+        as it has taken. A tiny term for recent use breaks ties in round-robin order."""
         recency = LEAST_COST / (2 + time.monotonic() - self._last_used)
         return super().load + self._busy_seconds + recency
 
@@ -49,14 +49,14 @@ class RemoteWorker(WorkerHandle):
         return _LARGE_WINDOW if ticket.arena and ticket.arena.charged > SMALL_CALL else WINDOW
 
     def transmit(self, ticket: Ticket) -> None:
-        assert self.lane is not None
+        assert self.channel is not None
         self._last_used = time.monotonic()
-        self._relay().write(messages.Route(self.lane))
+        self._relay().write(messages.Route(self.channel))
         self._relay().send(ticket)
 
     def stop(self, ticket: Ticket) -> None:
-        assert self.lane is not None
-        self._relay().write(messages.Stop(self.lane, ticket.number))
+        assert self.channel is not None
+        self._relay().write(messages.Stop(self.channel, ticket.number))
 
     def update(self, status: messages.Status) -> None:
         heartbeat = status.heartbeat
@@ -70,19 +70,21 @@ class RemoteWorker(WorkerHandle):
         self._busy_seconds = sum(seconds for sender, seconds in busy.items() if sender != _SENDER)
         if not heartbeat or heartbeat.incarnation != self.incarnation:
             self.close()
-        if self.lane is None and heartbeat:
-            self.lane, self.incarnation, self.node = (
+        if self.channel is None and heartbeat:
+            self.channel, self.incarnation, self.node = (
                 next(_NUMBERS),
                 heartbeat.incarnation,
                 status.node,
             )
-            self._relay().write(messages.Open(self.lane, self.id, heartbeat.incarnation, _SENDER))
+            self._relay().write(
+                messages.Open(self.channel, self.id, heartbeat.incarnation, _SENDER)
+            )
         if self.state != "ready":
             self.state = "starting" if heartbeat else status.state
 
     def close(self) -> None:
-        if self.lane is not None and not self._is_closing:
-            self._relay().write(messages.Close(self.lane))
+        if self.channel is not None and not self._is_closing:
+            self._relay().write(messages.Close(self.channel))
             self.state, self._is_closing = "starting", True
         self.incarnation = None
 
@@ -91,6 +93,6 @@ class RemoteWorker(WorkerHandle):
             self.state = "ready"
 
     def on_closed(self) -> None:
-        self.lane, self._is_closing = None, False
+        self.channel, self._is_closing = None, False
         if self.state == "ready":
             self.state = "starting"

@@ -1,1 +1,1 @@
-"""The worker pool: one scheduler, over local processes or Ray actors."""
+"""The worker pool: it places jobs on local processes or Ray actors."""

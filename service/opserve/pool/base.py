@@ -69,12 +69,12 @@ class Pool(ABC):
         ready = [w for w in self.workers if w.state == "ready" and w.fits(device)]
         if len(ready) < 2:
             return ready
-        if suspect_node:  # if it has died, its other workers may not have been missed yet
+        if suspect_node:  # the whole node may be dead, and its other workers not yet known to be
             ready = [worker for worker in ready if worker.node != suspect_node] or ready
         return [worker for worker in ready if worker.device != "cpu"] or ready
 
     def unavailable(self, device: str) -> ProblemError | None:
-        """Why a call for a device with no ready worker should not wait for one."""
+        """The 503 for a device that has no ready worker, or None if one is starting."""
         if any(worker.state == "starting" and worker.fits(device) for worker in self.workers):
             return None
         return ProblemError("unavailable", f"device: no worker for {device} is healthy just now")
@@ -109,7 +109,7 @@ class Pool(ABC):
         self._place(ticket)
 
     async def ask_every_worker(self, job: Job, team: str = "") -> list[tuple[WorkerHandle, Any]]:
-        """What each has `found`. One that dies meanwhile is left out."""
+        """Run a job on every living worker, and return each one with its answer's `found`."""
 
         async def ask(worker: WorkerHandle, placement: Placement) -> list[tuple[WorkerHandle, Any]]:
             try:

@@ -73,7 +73,8 @@ class WorkerHandle(ABC):
 
     @property
     def workspaces(self) -> int:
-        """Reports lag, and going by them would put a burst of new workspaces on one worker."""
+        """How many it holds, counting those made since its last heartbeat. Otherwise a burst of
+        new workspaces would all go to one worker."""
         is_recent = time.monotonic() < self._expected_until
         return self._expected_workspaces if is_recent else self.usage.workspaces
 
@@ -86,7 +87,7 @@ class WorkerHandle(ABC):
 
     def accept(self, ticket: Ticket) -> None:
         if ticket.workers_lost:
-            # This worker may be dead already, unnoticed. A ping finds that out at no job's expense.
+            # This worker may be dead too. A ping goes first, so that the job is not blamed.
             self._enqueue(Ticket(Ping(), Placement()), _RETRIES)
             self._enqueue(ticket, _RETRIES)
         else:
@@ -119,7 +120,7 @@ class WorkerHandle(ABC):
             self._cost = 0  # without its rounding errors
 
     def take_back_all(self) -> list[Ticket]:
-        """Once the worker can no longer write to their memory. Any sent job may be to blame."""
+        """Return the jobs of a worker that has died. It must be unable to write to their memory."""
         tickets = list(self.sent.values())
         for ticket in tickets:
             ticket.workers_lost += 1

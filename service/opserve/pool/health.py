@@ -5,7 +5,8 @@ import time
 
 STUCK = "a job made no progress for a long time"
 STABLE_SECONDS = 5
-# Silence is counted in the watcher's ticks, so that a stalled watcher blames no worker.
+# Time limits are counted in the supervisor's timer ticks, one for each heartbeat that is due. So a
+# supervisor that was itself suspended does not take its workers for hung.
 SILENT_TICKS = 10
 STARTING_TICKS = 240
 

@@ -1,4 +1,4 @@
-"""Which workspaces count against each API key, over all workers."""
+"""Which workspaces count against each team, over all workers."""
 
 from collections.abc import Sequence
 

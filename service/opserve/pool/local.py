@@ -60,8 +60,8 @@ class LocalWorker(WorkerHandle):
             if self.first_start_ended.is_set() and (was_ready or reason != self.reason):
                 logger.warning("worker %s is being replaced: %s", self.id, reason)
             delay = self._backoff.after_death(was_useful=self.answered > 0)
-            hopeless = self.hello is None or self._backoff.is_crash_looping
-            self.state, self.reason = "failed" if hopeless else "starting", reason
+            has_failed = self.hello is None or self._backoff.is_crash_looping
+            self.state, self.reason = "failed" if has_failed else "starting", reason
             self.process, self.pid, self.incarnation, self.usage = None, None, None, Usage()
             self.first_start_ended.set()
             self._pool.reschedule(self.take_back_all())
@@ -129,9 +129,9 @@ class LocalPool(Pool):
                 self.secret = await asyncio.to_thread(SavedWorkspaces(self.state_dir).secret)
         for worker in self._local:  # the list may grow meanwhile
             await worker.first_start_ended.wait()
-        self._judge_start(no_gpu)
+        self._check_start(no_gpu)
 
-    def _judge_start(self, no_gpu: str | None) -> None:
+    def _check_start(self, no_gpu: str | None) -> None:
         never_ready = [worker for worker in self._local if worker.hello is None]
         gpus = [worker for worker in self._local if worker.device != "cpu"]
         if gpus and all(worker in never_ready for worker in gpus):

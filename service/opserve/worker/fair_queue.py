@@ -9,7 +9,7 @@ from opserve.worker.tasks import Task
 
 K = TypeVar("K")
 
-_CHORES = -1  # a class of their own, so that they wait behind no computation
+_NOT_COMPUTING = -1  # a class of their own, so that they wait behind no computation
 
 
 class _Shares(Generic[K]):
@@ -78,4 +78,4 @@ class FairQueue:
 
 
 def _class_of(task: Task) -> int:
-    return size_class(max(task.cost, task.seconds)) if type(task.job) is Run else _CHORES
+    return size_class(max(task.cost, task.seconds)) if type(task.job) is Run else _NOT_COMPUTING

@@ -7,9 +7,9 @@ import numpy as np
 
 from opserve.worker import jobs
 from opserve.worker.budget import MemoryBudget
-from opserve.worker.chores import Chores
 from opserve.worker.executables import Compiled, Executables
 from opserve.worker.tasks import Steps, Task
+from opserve.worker.workspace_jobs import WorkspaceJobs
 from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.backends.base import Array
@@ -45,14 +45,16 @@ class Runner:
         self.executables = Executables(backend, ops)
         self.workspaces = Workspaces(quota)
         self.budget = MemoryBudget(config.max_result_bytes)
-        self._chores = Chores(self.workspaces, backend, config.state_dir, incarnation)
+        self._workspace_jobs = WorkspaceJobs(
+            self.workspaces, backend, config.state_dir, incarnation
+        )
         self._is_gpu = backend.device != "cpu"
 
     def expire_workspaces(self, waiting: Iterable[Task]) -> None:
         """One that a waiting job will use is not idle."""
         accesses = (getattr(task.job, "access", None) for task in waiting)
         self.workspaces.touch(access.workspace for access in accesses if access)
-        self._chores.expire()
+        self._workspace_jobs.expire()
 
     def tidy(self, idle_seconds: float) -> None:
         """Free what is no longer used."""
@@ -63,7 +65,7 @@ class Runner:
 
     def begin(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
         if type(task.job) is not jobs.Run:
-            return self._chores.do(task)
+            return self._workspace_jobs.do(task)
         return self._run(task, pause) if task.job.access is None else self._run_in(task, pause)
 
     def compute(

@@ -26,7 +26,7 @@ from opserve_kernels.errors import quote
 T = TypeVar("T")
 
 
-class Chores:
+class WorkspaceJobs:
     def __init__(
         self, workspaces: Workspaces, backend: Backend, state_dir: str | None, incarnation: str
     ) -> None:

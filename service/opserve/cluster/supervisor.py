@@ -1,4 +1,4 @@
-"""The keeper's watch over one worker. Ray restarts a dead actor, but cannot tell a hung one."""
+"""The keeper's supervisor of one worker. Ray restarts a dead actor, but never notices a hang."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 
 from opserve.cluster.actor import Worker
 from opserve.cluster.connection import ACTOR_OPTIONS
-from opserve.cluster.layout import Post
 from opserve.cluster.messages import Heartbeat, Status
+from opserve.cluster.placement import WorkerSpec
 from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
 from opserve.version import VERSION
 from opserve.worker.link import HEARTBEAT_SECONDS
@@ -24,7 +24,7 @@ _THREADS: dict[str, Any] = {"max_concurrency": 1 << 16, "concurrency_groups": {"
 _WORKER: Any = ray.remote(**_THREADS)(Worker)
 
 
-async def _within(ticks: int, reply: Awaitable[T]) -> T:
+async def _wait_ticks(ticks: int, reply: Awaitable[T]) -> T:
     future = asyncio.ensure_future(reply)
     try:
         for _ in range(ticks):
@@ -36,11 +36,11 @@ async def _within(ticks: int, reply: Awaitable[T]) -> T:
         future.cancel()
 
 
-class Warden:
-    def __init__(self, worker_id: str, post: Post) -> None:
-        self.status = Status(worker_id, post.device)
+class Supervisor:
+    def __init__(self, worker_id: str, spec: WorkerSpec) -> None:
+        self.status = Status(worker_id, spec.device)
         self.down_since = time.monotonic()
-        self.post = post
+        self.spec = spec
         self._actor: Any = None
         self._incarnation: str | None = None
         self._backoff = Backoff()
@@ -56,7 +56,7 @@ class Warden:
         while True:
             self._was_useful, is_silent = False, False
             try:
-                reason = await self._live()
+                reason = await self._run_until_it_ends()
             except TimeoutError:
                 reason, is_silent = "it stopped answering", True
             except ActorUnavailableError:
@@ -67,10 +67,10 @@ class Warden:
                     self._actor = None  # to be looked up, or made again if Ray has given up
             delay = self._backoff.after_death(was_useful=self._was_useful)
             status = self.status
-            hopeless = status.hello is None or self._backoff.is_crash_looping
+            has_failed = status.hello is None or self._backoff.is_crash_looping
             self.down_since = time.monotonic()
             self.status = status._replace(
-                state="failed" if hopeless else "starting", heartbeat=None, reason=reason
+                state="failed" if has_failed else "starting", heartbeat=None, reason=reason
             )
             if is_silent:
                 with contextlib.suppress(RayError, ValueError):
@@ -78,22 +78,22 @@ class Warden:
             await asyncio.sleep(delay)
             self.status = self.status._replace(restarts=status.restarts + 1)
 
-    async def _live(self) -> str:
-        """See the worker through one life, and say how that ended."""
+    async def _run_until_it_ends(self) -> str:
+        """Start the worker, watch its heartbeats until it dies or hangs, and return the reason."""
         if self._actor is None:
-            options = {**ACTOR_OPTIONS, **self.post.options, "name": self.status.id}
+            options = {**ACTOR_OPTIONS, **self.spec.options, "name": self.status.id}
             self._actor = await asyncio.to_thread(_WORKER.options(**options).remote)
         self._incarnation = await self._next_incarnation()
-        greeting = self._actor.greet.remote(self.post.config.plugins)
-        started = await _within(STARTING_TICKS, greeting) or await _within(
-            STARTING_TICKS, self._actor.start.remote(VERSION, self.post.config)
+        greeting = self._actor.greet.remote(self.spec.config.plugins)
+        started = await _wait_ticks(STARTING_TICKS, greeting) or await _wait_ticks(
+            STARTING_TICKS, self._actor.start.remote(VERSION, self.spec.config)
         )
         if isinstance(started, str):
             return started
         hello, node = started
         self._backoff.ready_since = time.monotonic()
         while True:
-            heartbeat = await _within(SILENT_TICKS, self._take_heartbeat())
+            heartbeat = await _wait_ticks(SILENT_TICKS, self._take_heartbeat())
             if heartbeat.incarnation != self._incarnation:
                 return "its process died"
             if heartbeat.usage.is_stuck:
@@ -105,7 +105,7 @@ class Warden:
             await asyncio.sleep(CHECK_SECONDS)
 
     async def _take_heartbeat(self) -> Heartbeat:
-        """One broken connection is too little to give up a worker's workspaces for."""
+        """Try twice, since giving up on a worker loses its workspaces."""
         try:
             heartbeat: Heartbeat = await self._actor.heartbeat.remote()
         except ActorUnavailableError:
@@ -114,10 +114,13 @@ class Warden:
         return heartbeat
 
     async def _next_incarnation(self) -> str:
-        """A life that has been called lost must not come back, so it is ended if it answers."""
+        """Wait for the worker to restart. Callers have been told that the old incarnation is
+        lost, so if that one still answers, it is made to exit."""
         while True:
             with contextlib.suppress(ActorUnavailableError):
-                heartbeat: Heartbeat = await _within(STARTING_TICKS, self._actor.heartbeat.remote())
+                heartbeat: Heartbeat = await _wait_ticks(
+                    STARTING_TICKS, self._actor.heartbeat.remote()
+                )
                 if heartbeat.incarnation != self._incarnation:
                     return heartbeat.incarnation
                 self._actor.end.remote(heartbeat.incarnation)

@@ -13,9 +13,9 @@ import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError, RayTaskError
 
 from opserve.cluster import messages
-from opserve.cluster.actor import Order, Results
+from opserve.cluster.actor import ActorCall, Results
 from opserve.worker.jobs import Answer
-from opserve.worker.link import Order as LinkOrder
+from opserve.worker.link import Order
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 
 Arrays = Mapping[str, HostArray]
@@ -24,7 +24,7 @@ _FULL = (ObjectStoreFullError, OutOfDiskError, MemoryError)
 
 
 class _Unsent(NamedTuple):
-    order: LinkOrder
+    order: Order
     inputs: Arrays
     outputs: Arrays
 
@@ -35,11 +35,11 @@ class _Finished(NamedTuple):
     outputs: Arrays
 
 
-class Lane:
-    def __init__(self, opening: messages.Open, tell: Callable[[object], None]) -> None:
+class Channel:
+    def __init__(self, opening: messages.Open, notify: Callable[[object], None]) -> None:
         self.is_closed = False
         self._number, self._worker, self._incarnation, self._sender = opening
-        self._tell = tell
+        self._notify = notify
         self._actor: Any = None
         self._unsent: SimpleQueue[_Unsent | None] = SimpleQueue()
         self._finished: SimpleQueue[_Finished | None] = SimpleQueue()
@@ -48,7 +48,7 @@ class Lane:
         for work in (self._send_jobs, self._receive_answers):
             threading.Thread(target=self._until_broken, args=(work,), daemon=True).start()
 
-    def submit(self, order: LinkOrder, inputs: Arrays, outputs: Arrays) -> None:
+    def submit(self, order: Order, inputs: Arrays, outputs: Arrays) -> None:
         self._unsent.put(_Unsent(order, inputs, outputs))
 
     def stop(self, job: int) -> None:
@@ -59,7 +59,7 @@ class Lane:
         with self._reading, self._writing:
             if not self.is_closed:
                 self.is_closed = True
-                self._tell(messages.Closed(self._number))
+                self._notify(messages.Closed(self._number))
         self._unsent.put(None)
         self._finished.put(None)
 
@@ -74,7 +74,7 @@ class Lane:
         self._actor = ray.get_actor(self._worker)
         if ray.get(self._actor.heartbeat.remote()).incarnation != self._incarnation:
             return
-        self._tell(messages.Opened(self._number))
+        self._notify(messages.Opened(self._number))
         while self._send(self._unsent.get()):
             pass
 
@@ -86,7 +86,9 @@ class Lane:
             dtypes = {key: DTYPE_NAMES[a.dtype] for key, a in inputs.items()}
             wanted = {key: (a.size, DTYPE_NAMES[a.dtype]) for key, a in outputs.items()}
             name = self._sender, number
-            order = pickle.dumps(Order(self._incarnation, name, team, cost, job, dtypes, wanted))
+            order = pickle.dumps(
+                ActorCall(self._incarnation, name, team, cost, job, dtypes, wanted)
+            )
             tensors = [[array.view(np.uint8) for array in inputs.values()]] if inputs else []
             try:
                 reply = self._actor.run.remote(order, *tensors).future()
@@ -107,12 +109,13 @@ class Lane:
             answer, computed = results
             for key, data in computed.items():
                 finished.outputs[key].view(np.uint8)[:] = data
-            self._tell(messages.Answered(self._number, finished.number, answer))
+            self._notify(messages.Answered(self._number, finished.number, answer))
         return True
 
 
 def _results_of(reply: Future[Results | None]) -> Results | None:
-    """A call that fails by itself must not close the lane, or it would be taken for a death."""
+    """Turn a failure of this one call into an answer. Raising would close the channel, which the
+    front end takes to mean that the worker has died."""
     try:
         return reply.result()
     except _FULL:
