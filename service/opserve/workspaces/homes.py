@@ -10,7 +10,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from opserve.calls.turns import Turns
@@ -69,10 +69,13 @@ class Homes:
     def _last_known(self, workspace_id: str) -> str:
         return self._known.get(workspace_id) or ids.first_home(workspace_id)
 
-    async def look_up(self, workspace_id: str) -> WorkerHandle | Record:
-        """Return a workspace's worker, or its saved record if no worker holds it."""
+    async def look_up(self, workspace_id: str, dead: Container[str] = ()) -> WorkerHandle | Record:
+        """Return a workspace's worker, or its saved record if no worker holds it.
+
+        `dead` has homes that are already known to have ended.
+        """
         ended = self._last_known(workspace_id)
-        if worker := await self._pool.find(ended):
+        if ended not in dead and (worker := await self._pool.find(ended)):
             return worker
         if (saved := self.saved) is None:
             raise ProblemError("workspace_lost", LOST)
@@ -153,10 +156,12 @@ class Homes:
         if (saved := self.saved) is None:
             return []
         records, listed = [], await self._on_disk(saved.list_ids)
+        dead: set[str] = set()  # on Ray, finding that out takes a call to the keeper
         for workspace_id in listed:
             try:
-                if isinstance(found := await self.look_up(workspace_id), Record):
+                if isinstance(found := await self.look_up(workspace_id, dead), Record):
                     records.append(found)
+                    dead.add(found.home)
             except ProblemError as problem:
                 if problem.code not in ("unknown_workspace", "workspace_lost"):
                     raise
