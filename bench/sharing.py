@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 from huggingface_hub import hf_hub_download
 
@@ -19,7 +20,7 @@ from bench.cases import Array
 from bench.load import Connection, drive, http_request
 from bench.processes import Served, opserve, peer_server
 from bench.report import Ratio, Report, Target, at_least, at_most, figure, interleave, table
-from opserve_client import Client, Graph
+from opserve_client import Client, Graph, OpserveError
 from opserve_client.wire import arrow_decode, arrow_encode
 from opserve_client.wire.message import ARROW_STREAM, Memory
 
@@ -27,7 +28,7 @@ KEYS = '[large]\nkey = "large"\n[small]\nkey = "small"\n'
 SMALL_CALL_SECONDS = 0.1  # from one to the next
 LONG_SECONDS, TURN_SECONDS, ROUNDS = 30, 2.0, 5
 SIDE, CHAIN_NODES = 8192, 4096
-CLIENTS, TOKENS = 16, 16
+CLIENTS, TOKENS, BATCHING_ROUNDS, BATCHING_SECONDS = 16, 16, 11, 1.0
 
 
 def _arrow_request(op: str, tensors: dict[str, Array]) -> bytes:
@@ -82,25 +83,42 @@ def _slowdown(
     return at_most(what, 1.15, Ratio.of(times["beside"], times["alone"]))
 
 
-def _product(ops: Client, terms: int) -> None:
+def _product(ops: Client, terms: int, timeout: float | None = None) -> None:
     """One matrix product. Its operands are views of a column and a row, to spare memory."""
     g = Graph()
     x = g.expand(g.input("column"), shape=[SIDE, terms])
     y = g.expand(g.input("row"), shape=[terms, SIDE])
     g.output(least=g.min(g.matmul(x, y)))
     ones = np.ones(SIDE, np.float32)
-    assert ops.run(g, {"column": ones[:, None], "row": ones[None]}).outputs["least"] == terms
+    reply = ops.run(g, {"column": ones[:, None], "row": ones[None]}, timeout=timeout)
+    assert reply.outputs["least"] == terms
 
 
-def _beside_a_product(ops: Client, small: Connection) -> list[Target]:
+def _stopping(served: Served, ops: Client, terms: int) -> Target:
+    """A job's memory counts as in flight until its worker has let go of it."""
+    delays = []
+    with httpx.Client(base_url=served.url, headers={"authorization": "Bearer small"}) as http:
+        for _ in range(ROUNDS):
+            with contextlib.suppress(OpserveError):
+                _product(ops, terms, timeout=0.5)
+            gave_up = time.perf_counter()
+            while "\nopserve_inflight_bytes 0.0" not in http.get("/metrics").text:
+                pass
+            delays.append(1000 * (time.perf_counter() - gave_up))
+    return at_most("ms for that product to stop after its 504, at worst", 100, max(delays))
+
+
+def _beside_a_product(served: Served, ops: Client, small: Connection) -> list[Target]:
     _product(ops, 1024)
-    terms_a_second = 2048 / _seconds(lambda: _product(ops, 2048))
+    terms_a_second = 2048 / min(_seconds(lambda: _product(ops, 2048)) for _ in range(3))
+    long_terms = int(LONG_SECONDS * terms_a_second)
     latencies: list[float] = []
     with _small_calls(small, latencies):
-        took = _seconds(lambda: _product(ops, int(LONG_SECONDS * terms_a_second)))
+        took = _seconds(lambda: _product(ops, long_terms))
     turn = functools.partial(_product, ops, int(TURN_SECONDS * terms_a_second))
     return [
         _p99(f"one product of {took:.0f} s", latencies),
+        _stopping(served, ops, long_terms),
         _slowdown("a product", turn, small, []),
     ]
 
@@ -129,7 +147,7 @@ def _beside_compiling(ops: Client, small: Connection) -> Target:
     return _p99(f"compiling {CHAIN_NODES:,} nodes for {took:.0f} s", latencies)
 
 
-def _rate(connections: list[Connection], seconds: float = TURN_SECONDS) -> float:
+def _rate(connections: list[Connection], seconds: float = BATCHING_SECONDS) -> float:
     return drive(connections, seconds).rate
 
 
@@ -159,8 +177,9 @@ def _batching(served: Served, ops: Client) -> Report:
             for name, (server, each) in requests.items()
         }
         for connections in clients.values():
-            _rate(connections)
-        rates = interleave({n: functools.partial(_rate, c) for n, c in clients.items()}, ROUNDS)
+            _rate(connections, 2 * BATCHING_SECONDS)
+        turns = {name: functools.partial(_rate, each) for name, each in clients.items()}
+        rates = interleave(turns, BATCHING_ROUNDS)
     for batched, alone, *theirs in zip(*clients.values(), strict=True):
         states = [
             arrow_decode.decode(c.body, "outputs", Memory()).tensors for c in (batched, alone)
@@ -190,7 +209,7 @@ def measure() -> Report:
             small = Connection(served.port, request)
             small.call()
             targets = [
-                *_beside_a_product(ops, small),
+                *_beside_a_product(served, ops, small),
                 *_beside_fine_tuning(ops, small),
                 _beside_compiling(ops, small),
             ]
