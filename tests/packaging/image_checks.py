@@ -16,6 +16,7 @@ from scipy.special import ndtr
 from opserve_client import Client
 from tests.packaging.certificate import make_certificate
 from tests.packaging.container import Container, image_config
+from tests.packaging.onnx_check import assert_serves_an_onnx_model
 from tests.support.server import wait_until
 
 URL = "http://127.0.0.1:8000"
@@ -110,6 +111,11 @@ cached_cubin("__global__ void fill(int *out) { *out = 1; }", "sm_90")
         result = container.execute("opserve", "serve", "--port=0", "--device=cuda")
         assert result.returncode == 2
         assert "no NVIDIA driver was found" in result.stderr
+
+
+def test_an_onnx_model_is_stored_in_a_volume_and_served(run):
+    run(OPSERVE_STATE_DIR="/var/cache/opserve/state")
+    assert_serves_an_onnx_model(URL)
 
 
 @pytest.mark.parametrize("given_as", ["variables", "flags"])

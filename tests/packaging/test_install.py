@@ -17,6 +17,7 @@ import pytest
 from scipy.special import ndtr
 
 from opserve.version import VERSION
+from tests.packaging.onnx_check import assert_serves_an_onnx_model
 from tests.support import server as support
 from tests.support.programs import require
 from tests.support.server import ROOT, clean_environment
@@ -148,6 +149,7 @@ def test_an_installation_serves_and_runs(
     assert np.array(reply["outputs"]["out"]["data"]) == GELU
     assert reply["backend"] == "llvm"
     assert httpx.get(f"{server.url}/docs").status_code == 200
+    assert_serves_an_onnx_model(server.url)
 
 
 SDK_PROGRAM = """
