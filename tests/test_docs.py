@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from opserve_kernels.ops.registry import builtin_ops
 from tests.support import samples
 from tests.support.programs import require
 from tests.support.server import ROOT, clean_environment
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+QUICK_PAGE = "docs/calling.md"  # it downloads no model
 
 
 def text_of(page):
@@ -40,18 +42,36 @@ def run_samples(folder, page, server):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[] if page == "README.md" else pytest.mark.slow)
+        pytest.param(page, marks=[] if page == QUICK_PAGE else pytest.mark.slow)
         for page in PAGES
         if any(block.language in samples.RUNNABLE for block in samples.blocks(text_of(page)))
     ],
 )
-def test_the_samples_run(tmp_path, server, page):
+def test_the_samples_run(tmp_path, start_server, page):
     # A copy, since samples write files.
     left_out = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
     checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=left_out)
     (checkout / ".venv").symlink_to(sys.prefix)
-    done = run_samples(checkout, page, server)
+    flags = []
+    for block in samples.blocks(text_of(page)):
+        if block.language == "toml":
+            (checkout / "keys.toml").write_text(block.code)
+            flags = ["--keys-file", str(checkout / "keys.toml")]
+    done = run_samples(checkout, page, start_server(*flags))
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+
+
+def test_the_readme_counts_the_ops():
+    assert f"Runs {len(builtin_ops())} ops" in text_of("README.md")
+
+
+def test_the_readme_lists_every_page_and_each_guide_starts_with_a_sample():
+    manual = text_of("README.md").partition("## Manual")[2]
+    guides, reference = (re.findall(r"docs/[\w-]+\.md", x) for x in manual.split("| reference |"))
+    assert sorted(guides + reference) == PAGES[1:]
+    for guide in guides:
+        opening = text_of(guide).partition("\n## ")[0]
+        assert any(block.language in samples.RUNNABLE for block in samples.blocks(opening)), guide
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -82,7 +82,7 @@ def test_a_file_from_windows_works_and_may_be_given_twice(opserve):
 
 
 def test_the_manuals_first_sample(opserve):
-    sample = samples.blocks((ROOT / "docs/plugins.md").read_text())[0]
+    sample = samples.blocks((ROOT / "docs/kernels.md").read_text())[0]
     Path("swish.py").write_text(sample.code)
     assert "[2.0]" in opserve.succeeds("run swish x=[4] beta=0 --plugin swish.py")
     assert "beta=1.0" in opserve.succeeds("ops swish --plugin swish.py")
