@@ -30,7 +30,7 @@ from opserve_kernels.host import usable_cores
 from opserve_kernels.ops.recipe import Recipe
 
 Results = tuple[Answer, dict[str, HostArray]]
-JobName = tuple[str, int]  # the front end that sent it, and that one's number for it
+JobName = tuple[str, int]  # the sending front end, and its number for the job
 
 _REMEMBERED_STOPS = 1 << 14
 
@@ -52,7 +52,8 @@ class _ActorMailbox(Mailbox):
     """Ray's threads put orders in, and the scheduler's thread takes them out."""
 
     def __init__(self) -> None:
-        self.unanswered: dict[Any, tuple[Future[Answer], float]] = {}  # and when each came
+        # with each one's arrival time
+        self.unanswered: dict[Any, tuple[Future[Answer], float]] = {}
         self._mail: queue.SimpleQueue[Task | JobName | None] = queue.SimpleQueue()
         self._stopped: Cache[bool] = Cache(_REMEMBERED_STOPS)  # a stop may overtake its job
 

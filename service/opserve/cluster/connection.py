@@ -36,7 +36,7 @@ class UnreachableError(StartError):
 
 
 def connect(address: str) -> None:
-    """Ray would take minutes to give up on a closed port, so that is tried first."""
+    """Connect to Ray. The port is tested first, since Ray takes minutes to give up on one."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

@@ -60,7 +60,7 @@ class RayPool(Pool):
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        """An unreachable cluster is no error, since it may only be starting too."""
+        """Join the pool. An unreachable cluster is not an error, since it may be starting too."""
         loop = asyncio.get_running_loop()
         self._memory.on_close = lambda number: loop.call_soon_threadsafe(self._forget, number)
         self._spawn(self._keep_relay())
@@ -86,7 +86,7 @@ class RayPool(Pool):
             raise ProblemError("unavailable", _UNREACHABLE)
 
     def check_device(self, device: str) -> None:
-        """A device that the pool is set up to have gets no 422, even while it has no worker."""
+        """Refuse a device only if the pool is not set up for it, even while it has no worker."""
         self.check_reachable()
         settings = self._joined.settings if self._joined else self._settings
         has_cpus = (
@@ -96,7 +96,7 @@ class RayPool(Pool):
             super().check_device(device)
 
     async def find(self, incarnation: str) -> WorkerHandle | None:
-        """Only the keeper can say that a worker has died: this front end may merely be cut off."""
+        """Find a worker. Only the keeper can declare it dead, since we may merely be cut off."""
         for _ in range(FIND_SECONDS * 10):
             if worker := self._living(incarnation):
                 return worker
@@ -107,7 +107,7 @@ class RayPool(Pool):
         raise ProblemError("unavailable", "workspace: its worker is unreachable just now")
 
     async def all_living(self) -> list[WorkerHandle]:
-        """Those that this front end is still connecting to are waited for."""
+        """Every living worker, waiting for those that this front end is still connecting to."""
         for status in await self._refresh():
             if status.heartbeat:
                 await self.find(status.heartbeat.incarnation)
@@ -259,8 +259,10 @@ class RayPool(Pool):
             super()._blame(ticket)
 
     async def _retry_or_fail(self, ticket: Ticket, incarnation: str, *, was_sent: bool) -> None:
-        """For a workspace's job whose channel has closed. The worker may still be alive, so a
-        change that was sent to it is not sent again."""
+        """Retry or fail a workspace's job whose channel has closed.
+
+        The worker may still be alive, so a change that was sent to it is not sent again.
+        """
         job = ticket.job
         is_change = (
             bool(job.keep)

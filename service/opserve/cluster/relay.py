@@ -29,7 +29,7 @@ _HUNG_SECONDS = 15
 
 
 def _secret_for(settings: messages.PoolSettings) -> bytes:
-    """A new pool must accept the ids of the workspaces that the last one saved."""
+    """The secret for a new pool, which must accept the ids of the saved workspaces."""
     return (
         SavedWorkspaces(settings.state_dir).secret()
         if settings.state_dir

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _NUMBERS = count()
 _SENDER = secrets.token_hex(8)  # this front end's name among those that share the pool
-_LARGE_WINDOW = 4  # a job that is sent takes room in Ray's object store, so few large ones are
+_LARGE_WINDOW = 4  # large jobs in flight; each takes room in Ray's object store
 
 
 class RemoteWorker(WorkerHandle):
@@ -40,8 +40,11 @@ class RemoteWorker(WorkerHandle):
 
     @property
     def load(self) -> float:
-        """Other front ends' jobs have no estimates here, so each is assumed to need as long again
-        as it has taken. A tiny term for recent use breaks ties in round-robin order."""
+        """The worker's estimated load.
+
+        Other front ends' jobs have no estimates here, so each is assumed to need as long again as
+        it has taken. A tiny term for recent use breaks ties in round-robin order.
+        """
         recency = LEAST_COST / (2 + time.monotonic() - self._last_used)
         return super().load + self._busy_seconds + recency
 

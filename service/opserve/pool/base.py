@@ -25,7 +25,8 @@ class Pool(ABC):
         self.secret = b""  # signs workspace ids
         self.state_dir: str | None = None  # where the workers save workspaces
         self.team_seconds: defaultdict[str, float] = defaultdict(float)  # of the workers' time
-        self._waiting: dict[Ticket, None] = {}  # for a worker to start, in the order they came
+        # tickets waiting for a worker to start, oldest first
+        self._waiting: dict[Ticket, None] = {}
 
     @abstractmethod
     async def start(self) -> None:
@@ -87,7 +88,7 @@ class Pool(ABC):
         return ready
 
     async def run(self, ticket: Ticket, request_id: str = "") -> Outcome:
-        """Cancelling this drops the job, or stops it at its next pause if it has begun."""
+        """Run a job. Cancelling this drops the job, or stops it at its next pause."""
         self._place(ticket)
         try:
             outcome = await ticket.outcome

@@ -1,6 +1,6 @@
 """The front end's view of one worker: its state, and the jobs that it has been given.
 
-The worker decides whose turn it is, so it needs to see some jobs of every team and size class. Each
+The worker schedules its own jobs, so it needs to see some jobs of every team and size class. Each
 of those has a queue here, which only bounds how many are sent at once.
 """
 
@@ -50,24 +50,24 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def transmit(self, ticket: Ticket) -> None:
-        """Each job gets one answer. Answers may come in any order."""
+        """Send a job to the worker. Each gets one answer, and answers may come in any order."""
 
     @abstractmethod
     def stop(self, ticket: Ticket) -> None:
         """Ask for a transmitted job to end at its next pause."""
 
     def window_for(self, ticket: Ticket) -> int:
-        """It is sent once fewer than this many jobs of its queue are unanswered."""
+        """How many jobs of this ticket's queue may be unanswered at once."""
         return WINDOW
 
     @property
     def load(self) -> float:
-        """The estimated seconds of its jobs."""
+        """The estimated seconds of work in its jobs."""
         return self._cost
 
     @property
     def jobs(self) -> int:
-        """Those that are waiting or running, and are still wanted."""
+        """How many jobs are waiting or running, and are still wanted."""
         waiting = sum(len(queue.waiting) for queue in self._queues.values())
         return waiting + sum(not ticket.outcome.done() for ticket in self.sent.values())
 
@@ -117,7 +117,7 @@ class WorkerHandle(ABC):
             else:
                 self._send(queue, following)
         if not self.sent:
-            self._cost = 0  # without its rounding errors
+            self._cost = 0  # discard accumulated rounding errors
 
     def take_back_all(self) -> list[Ticket]:
         """Return the jobs of a worker that has died. It must be unable to write to their memory."""

@@ -21,7 +21,7 @@ class Backoff:
         return self._failures > 3
 
     def after_death(self, *, was_useful: bool) -> float:
-        """The seconds to wait. A worker that did work, or lasted, is replaced at once."""
+        """The seconds to wait before a restart: none if the worker did work or lived long."""
         lasted = time.monotonic() - self.ready_since > STABLE_SECONDS
         self.ready_since = math.inf
         self._failures = 0 if was_useful or lasted else min(self._failures + 1, 16)

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 
 class Ledger:
-    """It may still list workspaces that have expired or been lost. Those are looked for only when
-    an owner reaches the limit, so that no worker has to report them."""
+    """The workspaces that count against each owner.
+
+    It may still list some that have expired or been lost. Those are looked for only when an owner
+    reaches the limit, so that no worker has to report them.
+    """
 
     def __init__(self) -> None:
         self._by_owner: dict[str, set[str]] = {}

@@ -78,7 +78,7 @@ class Process(asyncio.Protocol):
             self._transport.write(link.frame(message))
 
     def send(self, ticket: Ticket) -> None:
-        """As a `link.Order`."""
+        """Send a job to the child, as a `link.Order`."""
         buffers = ticket.arena.buffers if ticket.arena else ()
         new = [buffer for buffer in buffers if buffer.number not in self._known_buffers]
         sizes = self._introduce(new, ticket) if new else []
@@ -100,7 +100,7 @@ class Process(asyncio.Protocol):
         return [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
 
     def _send_descriptors(self) -> None:
-        """They stay open meanwhile, since their job holds its arena until it is answered."""
+        """Send buffers' descriptors. They stay open, since a job holds its arena until answered."""
         if self._descriptors.fileno() < 0:
             return
         loop, unsent = asyncio.get_running_loop(), self._unsent_descriptors

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 class Ticket:
     workers_lost = 0
-    suspect_node: str | None = None  # where it lost one
+    suspect_node: str | None = None  # the node on which a worker died with this job
     queue: Hashable = None  # the key of the queue that it joined at its worker
 
     def __init__(

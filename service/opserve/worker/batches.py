@@ -1,7 +1,7 @@
-"""Run calls that are waiting for the same stored op as one, with their rows one after another.
+"""Batch the queued calls to one stored op, by concatenating their rows.
 
 A batch has a power of two of rows, so an op is planned for few shapes. A shape is planned in the
-background once it has been wanted a few times, and until then smaller batches or single calls run.
+background once it has been needed a few times. Until then, smaller batches or single calls run.
 """
 
 from collections import Counter
@@ -54,7 +54,7 @@ def _rows_of(task: Task) -> int:
 
 
 def _row_specs(program: Program, rows: int) -> dict[str, Spec] | None:
-    """Of one row of each result, if they all have that many."""
+    """The dtype and shape of one row of each result, if they all have that many rows."""
     if all(result.shape[:1] == (rows,) for result in program.results.values()):
         return {name: Spec(t.dtype, t.shape[1:]) for name, t in program.results.items()}
     return None
@@ -84,7 +84,7 @@ class Batcher:
             task.batch_key = None
 
     def gather(self, first: Task, pause: HostArray) -> Task | None:
-        """A batch of this task, whose turn it is, and others. None: it runs alone."""
+        """Make a batch of this task and matching queued ones, or return None to run it alone."""
         company = self._waiting[first.batch_key]
         self.discard(first)
         if not company or not (alone := self._executables.find(first.job.structure)):
@@ -126,8 +126,11 @@ class Batcher:
     def _plan(
         self, family: _Family, rows: int, attrs: bytes, row_specs: Mapping[str, Spec] | None
     ) -> None:
-        """An input's first axis may match the rows by chance, and then it meets another axis once
-        it is stacked. That cannot go unnoticed for two different numbers of rows."""
+        """Plan a batch size, and check that the op can be batched.
+
+        An input's first axis may equal the number of rows by chance, and would then clash with
+        another axis once stacked. Trying two different numbers of rows is sure to reveal that.
+        """
         most_rows, family.most_rows = family.most_rows, rows // 2  # until it has passed
         if not family.is_checked:
             probe = self._executables.lower(family.structure(rows + 1), attrs)
@@ -153,7 +156,7 @@ class Batcher:
     def _run(
         self, batch: Task, compiled: Compiled, stacked: tuple[str, ...], rows: int, pause: HostArray
     ) -> Steps[jobs.Answer]:
-        """It works on copies, since a member whose caller gives up leaves at once."""
+        """Run a batch on copies of the inputs, since a cancelled member frees its memory."""
         members = list(batch.members or ())
         inputs = {}
         for name, array in members[0].inputs.items():
@@ -173,7 +176,7 @@ class Batcher:
 
 
 def _fill(tasks: list[Task], rows: int) -> list[Task]:
-    """Those that fit, in order, or none if they would leave over a quarter of the rows spare."""
+    """The tasks that fit, in order, or none if over a quarter of the rows would be padding."""
     members, room = [], rows
     for task in tasks:
         if _rows_of(task) <= room:

@@ -6,8 +6,11 @@ from opserve.worker.tasks import Steps
 
 
 class MemoryBudget:
-    """Together they hold no more than one job may. Small jobs get a quarter more, so that they can
-    pass a large one. The others wait for room, in the order that they came."""
+    """Limits the memory of all running and paused jobs together to that of one largest job.
+
+    Small jobs may use a quarter more, so that they can overtake a large one. The others wait for
+    room, in order of arrival.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -33,7 +33,7 @@ _SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
 class Compiled:
     binding: Binding
     models: list[type[Attrs]]  # each node's
-    # Of the latest run. An executable packs its scalars again only when it gets another list.
+    # The latest run's attributes. An executable packs its scalars again only for another list.
     pickled: bytes
     attrs: list[Attrs]
     weights: dict[str, Array]  # the inputs that stored ops supply
@@ -60,15 +60,17 @@ class Compiled:
 
 @dataclass
 class _Compiling:
-    waiters: int = 0  # it is given up when none is left
+    waiters: int = 0  # compiling is cancelled when this reaches 0
     seconds: float = 0
     future: Future[Compiled] | None = None
 
 
 @functools.lru_cache(maxsize=64)
 def _compiler(team: str, kind: str) -> ThreadPoolExecutor:
-    """Each team has a thread for each kind of program, so that a long compile holds up neither
-    another team's nor a short one."""
+    """The thread that compiles a team's programs of one kind.
+
+    Separate threads keep a long compile from delaying another team's, or a short one.
+    """
     return ThreadPoolExecutor(1, thread_name_prefix="compiler")
 
 
@@ -128,7 +130,7 @@ class Executables:
                 self.stored.drop(removed)
 
     def lower(self, structure: bytes, pickled_attrs: bytes) -> Program:
-        """Only to see the shapes of its results."""
+        """Lower a program only to learn the shapes of its results."""
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
         attrs = _validated([ops[node.op].attrs for node in graph.nodes], pickled_attrs)

@@ -9,7 +9,7 @@ from opserve.worker.tasks import Task
 
 K = TypeVar("K")
 
-_NOT_COMPUTING = -1  # a class of their own, so that they wait behind no computation
+_NOT_COMPUTING = -1  # a size class for jobs that compute nothing, so they never wait
 
 
 class _Shares(Generic[K]):
@@ -40,7 +40,7 @@ class FairQueue:
         self._by_class: defaultdict[str, _Shares[int]] = defaultdict(_Shares)
 
     def push(self, task: Task, *, keeps_place: bool = False) -> None:
-        """`keeps_place`: it has paused, and stays first in its class."""
+        """Queue a task. With `keeps_place`, a paused task stays first in its class."""
         task.flow = _class_of(task)
         flows = self.teams.setdefault(task.team, {})
         if (flow := flows.get(task.flow)) is None:

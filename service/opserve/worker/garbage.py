@@ -1,7 +1,7 @@
-"""Keep Python's garbage collector from searching a worker's executables over and over.
+"""Keep Python's garbage collector from repeatedly scanning a worker's executables.
 
-A model's executable is thousands of objects. With a full cache of them, a search takes a third of a
-second, in which no other thread runs. They form no cycles, so they need no search.
+A model's executable is thousands of objects. With a full cache of them, a collection takes a third
+of a second, in which no other thread runs. They form no cycles, so they need no scan.
 """
 
 import contextlib
@@ -9,10 +9,10 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_SMALL_STEPS = 64  # a shorter program is compiled sooner than the newest objects are searched
-_LONG_STEPS = 4096  # searching a longer program's objects would hold up other jobs
-# A full search finds anything that was set aside and has become garbage. It waits for an idle
-# moment, but not beyond the second of these numbers of steps.
+_SMALL_STEPS = 64  # a shorter program compiles faster than a young-generation collection
+_LONG_STEPS = 4096  # scanning a longer program's objects would delay other jobs
+# A full collection finds frozen objects that have become garbage. It waits for an idle moment, but
+# not beyond the second of these numbers of steps.
 _STEPS_PER_FULL_SEARCH, _MOST_STEPS_SET_ASIDE = 1 << 15, 1 << 20
 
 
@@ -24,7 +24,7 @@ class Collector:
 
     @contextlib.contextmanager
     def no_searches(self) -> Iterator[None]:
-        """While compiling, nearly every new object is kept, or freed by reference counting."""
+        """Turn off the collector. While compiling, reference counting frees nearly all garbage."""
         with self._lock:
             self._compiling += 1
             gc.disable()
@@ -37,7 +37,7 @@ class Collector:
                     gc.enable()
 
     def after_compiling(self, steps: int) -> None:
-        """Free the garbage that compiling left, and set aside all that remains."""
+        """Collect the garbage that compiling left, and freeze the objects that remain."""
         if steps < _SMALL_STEPS:
             return
         self._steps_set_aside += steps

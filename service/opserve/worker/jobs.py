@@ -32,18 +32,18 @@ class Access(NamedTuple):
     request_id: str
     if_version: int | None = None
     layout: int | None = None  # the WorkspaceState.layout that the front end knows
-    teams: int = 1  # that are each sure of some workspace memory, the caller's included
+    teams: int = 1  # how many teams share the workspace quota, including the caller's
 
 
 class Uses(NamedTuple):
-    """Of stored ops. Each version has a folder of its own, which stands for it in every cache."""
+    """The stored ops that a job uses. A version's folder is its key in every cache."""
 
     folders: list[str]  # of the nodes' ops
     weights: dict[str, tuple[str, str]]  # an input, to the folder and name of the weight that it is
 
 
 def pack_structure(graph: Graph, specs: Mapping[str, Spec], uses: Uses) -> bytes:
-    """What decides a program. Unlike pickle, marshal gives equal values the same bytes."""
+    """Serialise all that determines a program. marshal gives equal values equal bytes."""
     inputs = [(name, *spec) for name, spec in specs.items()]
     return marshal.dumps(([*map(tuple, graph.nodes)], graph[1:], inputs, *uses), 2)
 
@@ -61,7 +61,7 @@ MAX_BATCH_ROWS = 64
 
 
 class Run(NamedTuple):
-    """The two packed parts mostly repeat from call to call, and are recognised by their bytes."""
+    """A job that runs a graph. Its two packed parts usually repeat, and are cached by value."""
 
     structure: bytes
     attrs: bytes  # a pickled list, with a dict for each node

@@ -17,7 +17,7 @@ Place = tuple[int, int, int, str]  # a buffer's number, the offset, the elements
 
 
 class Order(NamedTuple):
-    """It gets exactly one answer, under its number. Answers may come in any order."""
+    """A job for the worker. It gets exactly one answer, under its number, in any order."""
 
     number: int
     team: str

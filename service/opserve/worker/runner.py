@@ -51,7 +51,7 @@ class Runner:
         self._is_gpu = backend.device != "cpu"
 
     def expire_workspaces(self, waiting: Iterable[Task]) -> None:
-        """One that a waiting job will use is not idle."""
+        """Delete expired workspaces, except those that a waiting job will use."""
         accesses = (getattr(task.job, "access", None) for task in waiting)
         self.workspaces.touch(access.workspace for access in accesses if access)
         self._workspace_jobs.expire()
@@ -112,8 +112,10 @@ class Runner:
             self.workspaces.leave(workspace, is_change=bool(task.job.keep))
 
     def _run_on(self, workspace: Workspace, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
-        """No tensor is overwritten while another job is in the workspace. So a job that only reads
-        sees one version, even if a change from another front end overtakes it."""
+        """Run a job in a workspace. No tensor is overwritten while another job is using it.
+
+        So a job that only reads sees one version, even if another front end's change overtakes it.
+        """
         structure, _, refs, keep, access, keep_if, _ = task.job
         state, outputs = workspace.state(access.layout), task.outputs
         if keep_if is not None:

@@ -35,7 +35,7 @@ class Mailbox(ABC):
 
     @abstractmethod
     def deliver(self, scheduler: "Scheduler", seconds: float) -> None:
-        """Call its `add` and `stop` for what has come, waiting that long at most for something."""
+        """Pass new orders to the scheduler's `add` and `stop`, waiting at most this long."""
 
     @abstractmethod
     def has_mail(self) -> bool:
@@ -56,9 +56,9 @@ class Scheduler:
         self._mailbox = mailbox
         self._queue = FairQueue()
         self._unanswered: dict[Hashable, Task] = {}
-        # Those that have just come, or whose wait is over. Other threads add to it.
+        # Tasks that are new, or have finished waiting. Other threads add to it.
         self._ready: deque[Task] = deque()
-        self._has_rivals = False  # for the running task
+        self._has_rivals = False  # whether another task could preempt the running one
         self._timer = SliceTimer(lambda: self._has_rivals or mailbox.has_mail())
         self._batcher = Batcher(runner)
         self._is_shutting_down = False
@@ -89,8 +89,11 @@ class Scheduler:
                 self._run_slice(task)
 
     def usage(self) -> jobs.Usage:
-        """For heartbeats, from another thread. A gap between them is not held against a job, since
-        the whole process may have been suspended."""
+        """The worker's usage, for heartbeats. It is called from another thread.
+
+        A gap between heartbeats is not held against a job, since the whole process may have been
+        suspended.
+        """
         now = time.monotonic()
         self._stalled_seconds += min(now - self._last_watched, 2)
         self._last_watched = now

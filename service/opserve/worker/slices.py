@@ -13,7 +13,7 @@ _IDLE_TICKS = 100  # after which the thread sleeps until the next job
 
 
 class SliceTimer:
-    """Its thread ticks for as long as jobs keep coming, so a short job pays for no wake-up."""
+    """Ends time slices. Its thread keeps ticking while jobs arrive, so no job has to wake it."""
 
     def __init__(self, is_other_work_waiting: Callable[[], bool]) -> None:
         self.pause = np.zeros(1, np.uint8)  # the running job watches this

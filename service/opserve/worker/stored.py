@@ -15,8 +15,11 @@ from opserve_kernels.ops.registry import Registry
 
 
 class StoredOps:
-    """A version is known by its folder. The front end keeps that while any call may need it, so a
-    version whose folder has gone can be dropped, with no message to say so."""
+    """The versions of stored ops that this worker has loaded, by folder.
+
+    The front end keeps a folder while any call may need it. So a version whose folder has gone can
+    be dropped, and no message is needed.
+    """
 
     def __init__(self, backend: Backend, builtin: Registry) -> None:
         self._backend = backend
@@ -34,7 +37,7 @@ class StoredOps:
         return self._builtin.with_models(found) if found else self._builtin
 
     def weight(self, folder: str, name: str) -> Array:
-        """A CPU computes from the file's own pages. A GPU gets a copy, which it keeps."""
+        """One weight. A CPU reads the mapped file directly, and a GPU keeps a copy."""
         if folder not in self._mapped:
             try:
                 self._mapped[folder] = tensors.map_flat(Path(folder, WEIGHTS))
@@ -82,7 +85,7 @@ class StoredOps:
 
 
 def _unreadable(cause: Exception) -> ProblemError:
-    """The front end logs this, and keeps it from the caller."""
+    """The error for unreadable files. The front end logs it, and hides it from the caller."""
     return ProblemError(
         "internal", f"a stored op's files cannot be read; does this node mount --state-dir? {cause}"
     )

@@ -20,7 +20,7 @@ Steps = Generator[object, None, T]
 
 class Task:
     steps: Steps[Answer] | None = None  # once it has begun
-    seconds = 0.0  # that it has run
+    seconds = 0.0  # how long it has run
     other_seconds = 0.0  # that other threads have spent on it
     flow: int | None = None  # its size class, while it is in the fair queue
     is_over = False

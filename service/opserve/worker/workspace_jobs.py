@@ -103,8 +103,11 @@ class WorkspaceJobs:
         return jobs.Answer(workspace=workspace.state())
 
     def _register(self, task: Task, workspace: Workspace) -> Steps[None]:
-        """The record only tells a lost workspace from a deleted one, so a full disk is no reason
-        to refuse the workspace."""
+        """Write a new workspace's record, ignoring a full disk.
+
+        The record only tells a lost workspace from a deleted one, so the workspace works without
+        it.
+        """
         if saved := self._saved:
             with contextlib.suppress(ProblemError):
                 yield from self._on_disk(task, lambda: saved.register(self._record(workspace)))
@@ -173,8 +176,11 @@ class WorkspaceJobs:
         return jobs.Answer(workspace=workspace.state())
 
     def _roll_back(self, task: Task, workspace: Workspace) -> Steps[None]:
-        """Two callers who saw it lost may both ask for a restore, and the second must not undo the
-        first one's work unawares."""
+        """Roll a live workspace back to its checkpoint, if the caller has named its version.
+
+        Two callers may both ask for a restore, and the second must not silently undo the first
+        one's work.
+        """
         if workspace.checkpoint_version is None:
             raise invalid("workspace: expected one with a checkpoint to restore, got one with none")
         if workspace.version == workspace.checkpoint_version:
@@ -215,7 +221,7 @@ class WorkspaceJobs:
         workspace.last_request_id = checkpoint.last_request_id
 
     def _save_all(self, task: Task) -> Steps[jobs.Answer]:
-        """The scheduler lets no other job begin. Its answer lists what could not be saved."""
+        """Save every workspace, while no other job may begin. The answer lists any failures."""
         task.can_stop, failures = False, []
         by_id = self._workspaces.by_id
         for workspace in by_id.values():

@@ -17,7 +17,7 @@ MAX_TENSORS = 16_384  # in one workspace; empty tensors would otherwise escape t
 
 
 def _new_layout() -> int:
-    """A counter could come back to a number that a front end remembers, after a restore."""
+    """A random layout number. After a restore, a counter could repeat one that is cached."""
     return random.getrandbits(62)
 
 
@@ -36,7 +36,7 @@ class Workspace:
     reserved: int = 0  # the same, for a change that a front end is about to send
     users: int = 0  # jobs that have entered it
     change: Future[None] | None = None  # ends with the change in progress
-    is_loading: bool = False  # it is not here yet, and may never be
+    is_loading: bool = False  # it is still being read from disk, which may fail
 
     @property
     def counted_bytes(self) -> int:
@@ -112,7 +112,7 @@ class Workspaces:
         return expired
 
     def living(self) -> list[Workspace]:
-        """From any thread."""
+        """The workspaces that exist now. Any thread may call this."""
         return [w for w in list(self.by_id.values()) if not w.is_loading]
 
     def by_owner(self) -> dict[str, Held]:
@@ -123,7 +123,7 @@ class Workspaces:
         return held
 
     def enter(self, access: Access, *, is_change: bool) -> Steps[Workspace]:
-        """Wait for any change in progress. `leave` must follow."""
+        """Begin using a workspace, after any change in progress. `leave` must follow."""
         while (workspace := self.find(access.workspace)) and workspace.change:
             yield workspace.change
         if workspace is None:
@@ -151,15 +151,18 @@ class Workspaces:
             change.set_result(None)
 
     def claim_room(self, workspace: Workspace, specs: Mapping[str, Spec], teams: int) -> None:
-        """For a change that stores these tensors, until it leaves."""
+        """Reserve quota for a change that stores these tensors, until its job leaves."""
         if len(workspace.specs) + sum(name not in workspace.specs for name in specs) > MAX_TENSORS:
             detail = f"workspace: expected at most {MAX_TENSORS} tensors, but it would hold more"
             raise ProblemError("out_of_memory", detail)
         self.claim_bytes(workspace, workspace.nbytes + growth(workspace.specs, specs), teams)
 
     def claim_bytes(self, workspace: Workspace, nbytes: int, teams: int) -> None:
-        """Half of the quota is divided equally among the teams, and no team may take another's
-        part. The other half goes to whoever asks first."""
+        """Reserve bytes of the quota.
+
+        Half of it is divided equally among the teams, and no team may take another's part. The
+        other half goes to whoever asks first.
+        """
         if nbytes <= workspace.nbytes:
             return
         held: Counter[str] = Counter()
