@@ -238,6 +238,7 @@ def test_a_damaged_file_is_named_or_read_but_never_a_traceback(opserve, name):
     [
         ("", "required: OP"),
         ("gleu x=1", "did you mean 'gelu'"),
+        ("minilm x=1", "A stored op needs --url"),
         ("gelu", "gelu: x: this input is required"),
         ("gelu x=1 aproximate=true", "did you mean 'approximate'"),
         ("gelu x=1 approximate=perhaps", "gelu: approximate: expected a valid boolean"),

@@ -21,6 +21,7 @@ from opserve.cli.main import CommandError
 from opserve.cli.operands import Operands
 from opserve_client.wire.message import FLOATS, Array
 from opserve_kernels.backends import open_backend, open_cpu_backend
+from opserve_kernels.errors import OpError
 from opserve_kernels.local import run_on
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import builtin_ops
@@ -94,7 +95,10 @@ def _find(arguments: argparse.Namespace) -> tuple[Op, dict[str, Array], str | No
             return models.from_description(name, client.describe(name)), {}, url
     if name not in builtin_ops() and not arguments.url:  # OPSERVE_URL's service may lack a plug-in
         url = None
-    return known.find(name), {}, url
+    try:
+        return known.find(name), {}, url
+    except OpError as error:
+        raise CommandError(f"{error}. A stored op needs --url") from None
 
 
 def run(arguments: argparse.Namespace) -> int:
