@@ -1,6 +1,7 @@
 """--keys-file: names, quotas, admins, SIGHUP, and `opserve status`."""
 
 import codecs
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -227,6 +228,16 @@ def test_status_shows_everything_and_keeps_names_as_text(service, clients, capsy
     assert f"{space.id} {ODD!r} cpu 1 - 2.0 MiB" in lines
     assert any(line.startswith(repr(ODD)) and line.endswith("2.0 MiB") for line in lines)
     assert all(map(str.isprintable, lines))
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_is_meant_for_the_front_end_ends_no_worker(service, clients, number):
+    """`systemctl kill` sends it to every process of the service."""
+    space = clients["search"].workspace()
+    space["w"] = [1]
+    for worker in service.workers():
+        os.kill(worker["pid"], number)
+    assert space["w"] == [1]
 
 
 def test_sighup_changes_a_key_and_a_broken_file_changes_nothing(service, clients, keys_file):

@@ -88,7 +88,8 @@ class WorkerProcess:
 
 def main() -> None:
     # systemd signals all of a service's processes at once, and this one has workspaces to save.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     parent = Parent()
     process = WorkerProcess(parent)
     threading.Thread(target=process.send_heartbeats, daemon=True).start()
