@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -111,6 +113,25 @@ def test_a_clean_stop_keeps_every_workspace_and_damage_costs_only_its_own(tmp_pa
             assert list((tmp_path / "damaged" / space.id).iterdir())
         for space in (deleted, expired):
             assert_problem(server.http.get(f"/workspaces/{space.id}"), 404, "unknown_workspace")
+
+
+def test_a_restore_keeps_to_the_teams_quota(tmp_path):
+    def restore(space, **query):
+        return server.http.post(f"/workspaces/{space.id}/restore", params=query).status_code
+
+    (tmp_path / "keys.toml").write_text('[a]\nkey = "sample-key"\nworkspace_bytes = "3MiB"')
+    flags = "--keys-file", tmp_path / "keys.toml"
+    with serving(tmp_path / "state", *flags) as server, client(server) as ops:
+        spaces = [ops.workspace() for _ in range(3)]
+        for space in spaces:
+            space["w"] = np.ones(2 << 20, np.uint8)
+            space.checkpoint()
+            space.remove("w")
+        assert [restore(space, if_version=2) for space in spaces] == [200, 507, 507]
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: server.workers()[0]["restarts"])
+        with ThreadPoolExecutor(3) as threads:
+            assert sorted(threads.map(restore, spaces)) == [200, 507, 507]
 
 
 @pytest.mark.slow

@@ -156,6 +156,7 @@ class WorkspaceState(NamedTuple):
     layout: int  # a random number, drawn again whenever a tensor's name, dtype or shape changes
     tensors: dict[str, Spec] | None  # None: as the front end knows them
     checkpoint_version: int | None = None
+    checkpoint_bytes: int = 0
 
 
 class Held(NamedTuple):

@@ -155,6 +155,7 @@ class WorkspaceJobs:
             detail = "workspace: its worker was given up for dead, and another has restored it"
             raise ProblemError("workspace_lost", detail) from None
         workspace.checkpoint_version = workspace.version
+        workspace.checkpoint_bytes = workspace.nbytes
 
     def _load(self, task: Task, job: jobs.Load) -> Steps[jobs.Answer]:
         if loaded := self._workspaces.find(job.identity.id):  # for another front end
@@ -196,7 +197,7 @@ class WorkspaceJobs:
         except (MovedError, ProblemError) as error:
             if isinstance(error, ProblemError) and error.code != "workspace_lost":
                 raise
-            workspace.checkpoint_version = None
+            workspace.checkpoint_version, workspace.checkpoint_bytes = None, 0
             yield from self._register(task, workspace)
             raise invalid("workspace: its checkpoint is damaged, so it stays as it is") from None
 
@@ -218,6 +219,7 @@ class WorkspaceJobs:
 
         workspace.replace_all(specs, (yield from self._on_disk(task, take_over)))
         workspace.version = workspace.checkpoint_version = checkpoint.version
+        workspace.checkpoint_bytes = checkpoint.bytes
         workspace.last_request_id = checkpoint.last_request_id
 
     def _save_all(self, task: Task) -> Steps[jobs.Answer]:

@@ -29,6 +29,7 @@ class Workspace:
     layout: int = field(default_factory=_new_layout)
     last_request_id: str | None = None
     checkpoint_version: int | None = None
+    checkpoint_bytes: int = 0
     specs: dict[str, Spec] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
     nbytes: int = 0
@@ -45,7 +46,8 @@ class Workspace:
     def state(self, known_layout: int | None = None) -> WorkspaceState:
         tensors = None if known_layout == self.layout else dict(self.specs)
         versions = self.version, self.layout
-        return WorkspaceState(self.identity.ttl, *versions, tensors, self.checkpoint_version)
+        saved = self.checkpoint_version, self.checkpoint_bytes
+        return WorkspaceState(self.identity.ttl, *versions, tensors, *saved)
 
     def unshared(self, refs: Mapping[str, str]) -> list[str]:
         """The inputs in `refs` that a change may overwrite: no other job is reading the workspace,

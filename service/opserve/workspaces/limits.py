@@ -47,6 +47,23 @@ class Limits:
                 f"would hold {total}",
             )
 
+    def alone(self, team: Team) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold back a team's other growth, between a check of its bytes and their use."""
+        has_quota = team.workspace_bytes is not None
+        return self._turns.alone(team.owner) if has_quota else contextlib.nullcontext()
+
+    async def room_to_roll_back(
+        self, space: OpenWorkspace
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """A checkpoint may be larger than its workspace has since become."""
+        if space.caller.team.workspace_bytes is not None:
+            await space.refresh()
+            assert space.state is not None
+            held = sum(spec.nbytes for spec in space.tensors.values())
+            if space.state.checkpoint_bytes > held:
+                return self.room_for(space, space.state.checkpoint_bytes - held)
+        return contextlib.nullcontext()
+
     @contextlib.asynccontextmanager
     async def room_for(self, space: OpenWorkspace, growth: int) -> AsyncIterator[None]:
         """Reserve first and then add up, so that two front ends cannot both take the last bytes."""

@@ -165,14 +165,18 @@ class WorkspaceRegistry:
     ) -> OpenWorkspace:
         self._check_can_save(workspace_id, caller)
         was_lost = False
-        while isinstance(found := await self.homes.look_up(workspace_id), Record):
-            if found.checkpoint is None:
-                raise lost(found)
-            await self.limits.check_bytes(caller.team, found.checkpoint.bytes)
-            await self.homes.load(found)
-            was_lost = True
+        async with self.limits.alone(caller.team):
+            while isinstance(found := await self.homes.look_up(workspace_id), Record):
+                if found.checkpoint is None:
+                    raise lost(found)
+                await self.limits.check_bytes(caller.team, found.checkpoint.bytes)
+                await self.homes.load(found)
+                was_lost = True
         expected = None if was_lost else if_version
-        async with self.open(workspace_id, caller, expected, is_change=True) as space:
+        async with (
+            self.open(workspace_id, caller, expected, is_change=True) as space,
+            await self.limits.room_to_roll_back(space),
+        ):
             await space.ask(jobs.RollBack(space.access))
         return space
 
