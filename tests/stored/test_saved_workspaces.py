@@ -115,6 +115,19 @@ def test_a_clean_stop_keeps_every_workspace_and_damage_costs_only_its_own(tmp_pa
             assert_problem(server.http.get(f"/workspaces/{space.id}"), 404, "unknown_workspace")
 
 
+def test_a_record_that_cannot_be_read_costs_only_its_own_workspace(tmp_path):
+    """A folder in the record's place stands for a wrong owner or mode, which root would ignore."""
+    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    records = {json.loads(r.read_text())["is_clean"]: r for r in state.glob("*/*/record.json")}
+    records[False].unlink()
+    records[False].mkdir()
+    with serving(state) as server, client(server) as ops:
+        (listed,) = ops.workspaces()
+        assert bits(ops.open_workspace(listed["id"]).fetch()) == bits(TENSORS)
+        assert server.wait_for_log(records[False].parent.name)["level"] == "error"
+    assert len(files_of(state, records[False].parent.name)) == 2
+
+
 def test_a_restore_keeps_to_the_teams_quota(tmp_path):
     def restore(space, **query):
         return server.http.post(f"/workspaces/{space.id}/restore", params=query).status_code

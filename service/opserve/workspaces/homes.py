@@ -21,7 +21,14 @@ from opserve.problems import ProblemError
 from opserve.worker import jobs
 from opserve.worker.workspaces import unknown_workspace
 from opserve.workspaces import ids
-from opserve.workspaces.saved import DAMAGED, DamagedError, Record, SavedWorkspaces, disk_problem
+from opserve.workspaces.saved import (
+    DAMAGED,
+    DamagedError,
+    DiskError,
+    Record,
+    SavedWorkspaces,
+    disk_problem,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +58,7 @@ class Homes:
         self._known: dict[str, str] = {}  # the home of each workspace that has a record
         self._lost_since: dict[tuple[str, str], float] = {}  # by id and home, for expiry
         self._failed_loads: set[str] = set()  # which are tried again only when a caller asks
+        self._unreadable: set[str] = set()  # which have been reported
         self._loading = Turns()
 
     @property
@@ -162,11 +170,18 @@ class Homes:
                 if isinstance(found := await self.look_up(workspace_id, dead), Record):
                     records.append(found)
                     dead.add(found.home)
+            except DiskError as error:
+                self._report_unreadable(workspace_id, error)
             except ProblemError as problem:
                 if problem.code not in ("unknown_workspace", "workspace_lost"):
                     raise
         self._known = {key: self._known[key] for key in listed if key in self._known}
         return records
+
+    def _report_unreadable(self, workspace_id: str, error: DiskError) -> None:
+        if workspace_id not in self._unreadable:
+            self._unreadable.add(workspace_id)
+            logger.error("the saved workspace %s is passed over: %s", workspace_id, error.detail)
 
     async def sweep(self) -> None:
         """Load what a clean stop saved, and remove the files of what has expired."""
@@ -179,12 +194,15 @@ class Homes:
             records, earlier, now = await self.list_homeless(), self._lost_since, time.monotonic()
             self._lost_since = {(r.id, r.home): earlier.get((r.id, r.home), now) for r in records}
             for record in records:
-                if (record.id, record.home) not in earlier:
-                    await self._on_disk(saved.clear_leftovers, record.id, record.home)
-                if now - self._lost_since[record.id, record.home] > record.ttl:
-                    await self.remove(record)
-                elif record.is_clean and record.id not in self._failed_loads:
-                    await self._load_or_report(record)
+                try:
+                    if (record.id, record.home) not in earlier:
+                        await self._on_disk(saved.clear_leftovers, record.id, record.home)
+                    if now - self._lost_since[record.id, record.home] > record.ttl:
+                        await self.remove(record)
+                    elif record.is_clean and record.id not in self._failed_loads:
+                        await self._load_or_report(record)
+                except DiskError as error:
+                    self._report_unreadable(record.id, error)
 
     async def _load_or_report(self, record: Record) -> None:
         try:

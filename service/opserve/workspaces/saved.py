@@ -71,12 +71,16 @@ class DamagedError(Exception):
         self.cause = cause  # for the log, since it has paths
 
 
-def disk_problem(error: OSError) -> ProblemError:
+class DiskError(ProblemError):
+    """The system refused to read or write a file, which may be whole all the same."""
+
+
+def disk_problem(error: OSError) -> DiskError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         detail = f"workspace: the state folder's disk is full ({error.strerror}); nothing changed"
-        return ProblemError("out_of_memory", detail)
+        return DiskError("out_of_memory", detail)
     detail = f"workspace: the state folder cannot be used just now: {error.strerror}"
-    return ProblemError("unavailable", detail)
+    return DiskError("unavailable", detail)
 
 
 class SavedWorkspaces:
@@ -103,7 +107,7 @@ class SavedWorkspaces:
         """The secret that signed the ids. Each record has a copy, in case another is lost."""
         found: Counter[str] = Counter()
         for workspace_id in self.list_ids():
-            with contextlib.suppress(ValueError, FileNotFoundError, NotADirectoryError):
+            with contextlib.suppress(ValueError, OSError):
                 found[self._parse(workspace_id).secret] += 1
         return bytes.fromhex(found.most_common(1)[0][0]) if found else secrets.token_bytes(32)
 
@@ -267,9 +271,9 @@ class SavedWorkspaces:
         for removed in self._root.glob(f"*{durable.PARTIAL_SUFFIX}"):
             shutil.rmtree(removed, ignore_errors=True)
         for folder in (self._root / workspace_id for workspace_id in self.list_ids()):
-            if (folder / RECORD).exists():
+            if os.path.exists(folder / RECORD):
                 continue
-            with self._locked():
+            with contextlib.suppress(OSError), self._locked():  # reading its record reports that
                 if (folder / RECORD).exists():
                     continue
                 if any(folder.glob("*.safetensors")):
