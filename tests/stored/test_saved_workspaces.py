@@ -171,13 +171,23 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
 @pytest.mark.slow
 def test_a_workspace_that_no_longer_fits_stays_on_disk(tmp_path):
     with serving(tmp_path) as server, client(server) as ops:
-        space = ops.workspace()
-        space["w"] = np.ones(1000, np.float32)
+        space, restored, unwanted = spaces = [ops.workspace(ttl=3) for _ in range(3)]
+        for each in spaces:
+            each["w"] = np.ones(1000, np.float32)
     with serving(tmp_path, "--max-workspace-bytes", 100) as server:
-        assert_problem(server.http.get(f"/workspaces/{space.id}"), 507, "out_of_memory")
+
+        def ask():
+            assert_problem(server.http.get(f"/workspaces/{space.id}"), 507, "out_of_memory")
+            reply = server.http.post(f"/workspaces/{restored.id}/restore")
+            assert_problem(reply, 507, "out_of_memory")
+            return not files_of(tmp_path, unwanted.id)
+
+        wait_until(ask, what="the expiry of the one that nobody asks for")
+        ask()
         server.wait_for_log("stays on disk")
     with serving(tmp_path) as server, client(server) as ops:
-        assert ops.open_workspace(space.id)["w"].sum() == 1000
+        for each in (space, restored):
+            assert ops.open_workspace(each.id)["w"].sum() == 1000
 
 
 @pytest.mark.slow

@@ -105,8 +105,14 @@ class Homes:
         while isinstance(found := await self.look_up(workspace_id), Record):
             if not found.is_clean:
                 raise lost(found)
+            self.touch(found)
             await self.load(found)
         return found
+
+    def touch(self, record: Record) -> None:
+        """Restart the expiry timer of a workspace that a caller wants, in case it cannot load."""
+        if (record.id, record.home) in self._lost_since:
+            self._lost_since[record.id, record.home] = time.monotonic()
 
     async def explain_loss(self, workspace_id: str) -> ProblemError:
         """The error for a request whose worker died before it answered."""

@@ -169,6 +169,7 @@ class WorkspaceRegistry:
             while isinstance(found := await self.homes.look_up(workspace_id), Record):
                 if found.checkpoint is None:
                     raise lost(found)
+                self.homes.touch(found)
                 await self.limits.check_bytes(caller.team, found.checkpoint.bytes)
                 await self.homes.load(found)
                 was_lost = True
