@@ -72,7 +72,13 @@ def _snapshot(
     return tensors
 
 
-def load(workspace: WorkspaceFlows, path: str | os.PathLike[str]) -> Flow[dict[str, str]]:
+def load(
+    workspace: WorkspaceFlows,
+    path: str | os.PathLike[str],
+    meanwhile: Mapping[str, Array] | None = None,
+) -> Flow[dict[str, str]]:
+    """`meanwhile` has values for some of the file's tensors, which mark a load as unfinished. Each
+    request but the last stores those, and the last stores the file's own."""
     with blaming(path):  # refuse any tensor before one is stored
         checkpoint = _checkpoints.Checkpoint(Path(path))
         dtypes = {name: checkpoint.dtype(name) for name in checkpoint.names}
@@ -83,8 +89,13 @@ def load(workspace: WorkspaceFlows, path: str | os.PathLike[str]) -> Flow[dict[s
                 as_tensor(name, checkpoint.read(name))
     warn_of_widening(dtypes)
 
+    marks, left = meanwhile or {}, set(dtypes)
+
     def store(names: list[str]) -> Flow[None]:
-        return workspace.store(as_tensors({name: checkpoint.read(name) for name in names}))
+        tensors = {name: checkpoint.read(name) for name in (*names, *marks)}
+        is_last = len(names) == len(left)
+        yield from workspace.store(as_tensors(tensors if is_last else {**tensors, **marks}))
+        left.difference_update(names)
 
     yield from _in_batches({name: checkpoint.nbytes(name) for name in dtypes}, store)
     return checkpoint.metadata

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.training.support import (
     BATCHES,
     FIRST,
     bits,
+    classify,
     loss_with_dropout,
     losses,
     put_mlp,
@@ -94,6 +96,37 @@ def test_a_damaged_file_changes_nothing(ops, space, tmp_path, change, mention):
     with pytest.raises(InvalidRequestError, match=mention):
         trainer.load(path)
     assert space.describe()["version"] == version
+
+
+def test_a_load_that_fails_half_way_is_not_taken_for_a_run(ops, space, tmp_path, monkeypatch):
+    whole, path = trainer_in(ops, space), tmp_path / "run.safetensors"
+    losses(whole, BATCHES[:3])
+    whole.save(path)
+    monkeypatch.setattr("opserve_client._saving.BATCH_BYTES", 200)  # as for a large model
+    with ops.workspace() as other:
+        trainer, store = trainer_in(ops, other), other._flows.store
+
+        def store_three(tensors):
+            if other.version > 3:
+                raise KeyboardInterrupt
+            return store(tensors)
+
+        monkeypatch.setattr(other._flows, "store", store_three)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.load(path)
+        later = trainer_in(ops, ops.open_workspace(other.id))
+        for each in (trainer, later):
+            for use in (
+                partial(each.step, BATCHES[3]),
+                partial(getattr, each, "steps"),
+                partial(each.save, path),
+                partial(each.publish, "tuned", classify),
+                each.weights,
+            ):
+                with pytest.raises(InvalidRequestError, match="load it again"):
+                    use()
+        later.load(path)
+        assert losses(later, BATCHES[3:5]) == losses(whole, BATCHES[3:5])
 
 
 def test_a_run_goes_on_from_a_checkpoint_after_its_worker_is_killed(start_server, tmp_path):

@@ -13,6 +13,7 @@ from opserve_client.wire.message import Array, quote
 
 STEPS = "trainer.steps"
 SETUP = "trainer.setup"  # JSON, as bytes
+UNFINISHED_LOAD = -1  # STEPS, while a file that takes several requests is only partly stored
 _FORMAT = 1
 
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from opserve_client import _saving
 from opserve_client._arrays import check_by_name
 from opserve_client._checkpoints import Checkpoint
 from opserve_client._clients import Client
 from opserve_client._errors import ConnectionFailedError, VersionConflictError, invalid
 from opserve_client._graph import Graph
 from opserve_client._graph_requests import check_names
-from opserve_client._saving import blaming
 from opserve_client._training import state
 from opserve_client._training.graphs import InferenceGraph, LossGraph
 from opserve_client._training.patterns import Names
 from opserve_client._training.schedules import Schedule
-from opserve_client._training.state import SETUP, STEPS
+from opserve_client._training.state import SETUP, STEPS, UNFINISHED_LOAD
 from opserve_client._training.update import EXPECTED_STEPS, LOSS, NORM, RATE, Optimizer, add_update
 from opserve_client._training.weights import Lora, Weights, stored_name
 from opserve_client._types import Reply, TensorLike
@@ -134,6 +134,7 @@ class Trainer:
         the workspace was changed or restored since the last one."""
         if self._steps_as_of != self._workspace.version:
             self._read_steps()
+        _check_is_whole(self._steps)
         return self._steps
 
     @property
@@ -154,6 +155,7 @@ class Trainer:
         nothing changes and VersionConflictError is raised; read `steps`, and go on from there."""
         check_by_name("inputs", inputs := {} if inputs is None else inputs)
         check_names("inputs", self._batch_names, inputs)
+        _check_is_whole(self._steps)
         workspace, steps, rate = self._workspace, self._steps, self._rate(self._steps)
         inputs = {**inputs, RATE: np.array(rate), EXPECTED_STEPS: np.array(steps, np.int64)}
         self._steps_as_of = None
@@ -174,6 +176,7 @@ class Trainer:
             return Step(True, float(results[LOSS]), float(results[NORM]), rate, None)
         outputs = dict(reply.outputs)
         found, loss, norm = int(outputs.pop(STEPS)), outputs.pop(LOSS), outputs.pop(NORM)
+        _check_is_whole(found)
         if found != steps:
             raise _conflict(steps, found, reply)
         self._steps, self._steps_as_of = steps + bool(reply.kept), workspace.version
@@ -192,6 +195,7 @@ class Trainer:
     def publish(self, name: str, model: Model, *, batch: bool = False) -> dict[str, Any]:
         """Store `graph(model)` as an op, which holds the trained weights and shares the frozen
         ones. LoRA is merged into the matrices that it adapts. Returns the op's description."""
+        _check_is_whole(int(self._workspace[STEPS]))
         graph = _built(model, InferenceGraph(self._weights, is_merged=True))
         merging, adapted = Graph(), self._weights.adapted()
         for op, weight in adapted:
@@ -206,6 +210,7 @@ class Trainer:
 
     def weights(self) -> dict[str, Array]:
         """The trained weights, with LoRA merged. A stored op's are named "op/weight"."""
+        _check_is_whole(int(self._workspace[STEPS]))
         g, weights = Graph(), self._weights
         values = {f"{op}/{name}": weights.value(g, op, name) for op, name in sorted(weights.tuned)}
         g.output(**values, **{name: g.stored(name) for name in weights.of_workspace})
@@ -214,20 +219,23 @@ class Trainer:
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write what is trained, its moments and the step count to a safetensors file."""
         held = self._workspace.describe()["tensors"]
+        _check_is_whole(int(self._workspace[STEPS]))
         names = [*state.state_names(self._weights), *(n for n in self._also_saved if n in held)]
         self._workspace.save(path, metadata, names=names)
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
         """Go on from a file that `save` wrote, and return its metadata. A file of other weights,
         or of another version of a stored op, is refused before anything changes."""
-        with blaming(path):
+        with _saving.blaming(path):
             saved = Checkpoint(Path(path))
             if SETUP not in saved.names:
                 raise ValueError("expected a file that a trainer's save() wrote")
             state.check_can_resume(os.fspath(path), saved.read(SETUP), self._weights)
             if missing := set(state.state_names(self._weights)).difference(saved.names):
                 raise ValueError(f"expected it to hold {quote(missing.pop())}")
-        metadata = self._workspace.load(path)
+        workspace, mark = self._workspace, {STEPS: np.array(UNFINISHED_LOAD, np.int64)}
+        self._steps_as_of = None
+        metadata = workspace._run(_saving.load(workspace._flows, path, mark))
         self._read_steps()
         return metadata
 
@@ -239,6 +247,11 @@ def _built(model: Model, graph: Graph) -> Graph:
     _expect("model", result, is_valid, "the function to return a value, or a dict of them")
     graph.output(**(result if isinstance(result, Mapping) else {"out": result}))
     return graph
+
+
+def _check_is_whole(steps: int) -> None:
+    if steps == UNFINISHED_LOAD:
+        raise invalid("the workspace holds part of a saved run, since load() failed; load it again")
 
 
 def _conflict(expected: int, found: int, reply: Reply) -> VersionConflictError:
