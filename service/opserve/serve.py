@@ -32,9 +32,24 @@ def serve(settings: Settings) -> None:
     logs.start(settings.log_level)
     _raise_descriptor_limit()
     sys.setswitchinterval(_THREAD_TURN_SECONDS)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server takes over
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes over
     with _bind(settings) as listener:
-        uvloop.run(_serve(settings, listener))
+        try:
+            uvloop.run(_serve(settings, listener))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+
+
+def _cancel_start_on_signal() -> None:
+    """Until the server takes over, a signal cancels this task and no other.
+
+    KeyboardInterrupt would cancel them all, and so end the workers before they had saved the
+    workspaces that they have loaded.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
 
 
 def _raise_descriptor_limit() -> None:
@@ -74,6 +89,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     ops = plugins.ops_with(settings.recipes)
     memory = SharedMemory(settings)
     pool = _make_pool(settings, memory)
+    _cancel_start_on_signal()
     starting = asyncio.create_task(pool.start())
     background = [starting, asyncio.create_task(keep_tidy(memory))]
     try:

@@ -1,9 +1,12 @@
 """Workspaces in --state-dir, through clean stops, kills, damage and expiry."""
 
+import fcntl
 import json
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +20,7 @@ from bench import crashes
 from opserve.workspaces.saved import SavedWorkspaces
 from opserve_client import Client, OpserveError, WorkspaceGoneError
 from tests.stored.support import outputs_of
-from tests.support.server import ROOT, Server, wait_until
+from tests.support.server import OPSERVE, ROOT, Server, clean_environment, wait_until
 from tests.support.wire import assert_problem
 from tests.training import support as training
 from tests.training.support import bits
@@ -243,3 +246,22 @@ def test_kills_at_random_moments_lose_nothing_that_was_acknowledged(tmp_path):
     counts = crashes.crash(tmp_path, kills=8, kills_a_start=4)
     assert (counts["kills"], counts["wrong"], counts["stray"]) == (8, 0, 0)
     assert counts["writes"] > 3
+
+
+def test_a_stop_while_the_start_loads_workspaces_is_clean(tmp_path):
+    """Loading waits for the folder's lock, which this holds until the signal has been sent."""
+    state = shutil.copytree(SAMPLE, tmp_path / "state")
+    (record,) = (r for r in state.glob("*/*/record.json") if json.loads(r.read_text())["is_clean"])
+    command = [*OPSERVE, "serve", "--port", "0", "--device", "cpu", "--state-dir", state]
+    with (state / "workspaces.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = subprocess.Popen(command, env=clean_environment(**KEYS))
+        try:
+            waiting = re.compile(rf"-> FLOCK +\w+ +WRITE +{process.pid} ")
+            wait_until(lambda: waiting.search(Path("/proc/locks").read_text()), 120)
+            process.terminate()
+            lock.close()
+            assert process.wait(20) == 130
+        finally:
+            process.kill()
+    assert json.loads(record.read_text())["is_clean"]
