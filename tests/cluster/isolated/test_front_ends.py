@@ -106,7 +106,8 @@ def test_a_new_keeper_adopts_a_worker_that_is_busy(cluster, fronts, faults):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_workers_and_workspaces_outlive_the_keeper(cluster, fronts, blow):
     pids, http = ready_pids(fronts[0], 2), fronts[1].http
-    path = http.post("/workspaces").headers["location"]
+    # This front end may still be rejoining, since an earlier test has killed the keeper too.
+    path = wait_until(lambda: http.post("/workspaces").headers.get("location"), 120)
     (keeper,) = keepers(cluster.nodes[0])
     os.kill(keeper.pid, blow)
 
