@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # With an NVIDIA driver present, the GPU libraries are installed too.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo requirements/gpu.txt)
+# Tests often wait for a server, so three processes keep two cores busy. A file's tests share servers.
+PYTEST := .venv/bin/pytest --numprocesses 3 --dist loadfile
 
 .PHONY: run test test-slow lint bench lock
 
@@ -8,10 +10,10 @@ run: .venv-run/.installed
 	OPSERVE_STATE_DIR=$${OPSERVE_STATE_DIR-.state} .venv-run/bin/opserve serve $(ARGS)
 
 test: .venv/.installed
-	.venv/bin/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/.installed
-	.venv/bin/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
