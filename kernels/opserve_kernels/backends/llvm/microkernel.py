@@ -14,6 +14,7 @@ from opserve_kernels.dtypes import ITEM_BYTES, working_dtype
 
 HEIGHTS = (6, 4, 2, 1)
 TALL = HEIGHTS[0]
+WIDE = 4  # the vectors across the widest tile
 
 
 @dataclass(slots=True)
@@ -52,7 +53,7 @@ class Registers(NamedTuple):
     @property
     def widths(self) -> tuple[int, ...]:
         """The vectors across a tile. Six rows of the widest leave registers for the operands."""
-        return (4, 2, 1) if self.vectors >= 32 else (2, 1)
+        return (WIDE, 2, 1) if self.vectors >= 32 else (2, 1)
 
 
 def name_of(height: int, width: int) -> str:
@@ -119,13 +120,16 @@ def _entry(height: int) -> list[str]:
     ]
 
 
-def _prefetches(height: int, panel_bytes: int) -> list[str]:
+def _prefetches(height: int, width: int, panel_bytes: int) -> list[str]:
     """For one term. A low strip has loads to spare, and few turns in which to fetch a panel."""
     lines = []
     for line in range(0, min(panel_bytes, CACHE_LINE * (2 if height > 2 else 4)), CACHE_LINE):
         lines += [f"%line{line} = getelementptr i8, ptr %line, i64 {line}"]
         lines += [_prefetch(f"%line{line}")]
-    if height == TALL:  # the next strip's rows of the left operand, each in turn
+    # The largest tile also fetches the next strip's rows of the left operand, each in turn. Smaller
+    # ones have too few fmas to hide that. Rows a multiple of 4 KiB apart share a set of the cache,
+    # where the fetched rows evict those in use and would halve a narrow tile's speed.
+    if (height, width) == (TALL, WIDE):
         lines += [
             "%next.row = and i64 %k, 7",
             "%next.down = mul i64 %next.row, %next.step",
@@ -173,7 +177,7 @@ def _function(dtype: str, lanes: int, height: int, width: int) -> str:
             loop.append(f"%a{row} = getelementptr i8, ptr %column, i64 %a{row}.by")
             loop += _load_spread(f"%x{row}", element, lanes, f"%a{row}", "0")
         loop.append(_fma(f"%new{cell}", working, lanes, f"%x{row}", f"%b{column}", f"%old{cell}"))
-    loop += _prefetches(height, width * lanes * ITEM_BYTES[dtype])
+    loop += _prefetches(height, width, width * lanes * ITEM_BYTES[dtype])
     newline = "\n  "
     return f"""\
 define void @{name_of(height, width)}({_words(PARAMETERS)}) nounwind {{
