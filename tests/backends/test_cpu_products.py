@@ -13,6 +13,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 from opserve_kernels import run
+from opserve_kernels.backends.panels import Resident, pack
 from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES
 from tests.backends.support import StepByStep
 from tests.graphs import support as graphs
@@ -85,6 +86,14 @@ def test_a_convolution_reads_its_windows_as_if_they_had_been_copied(seed):
     assert_same_bits(got, expected)
 
 
+def product_with_packed_weight(x, w):
+    inputs = {"x": x, "w": w}
+    program, attrs = graphs.checked([graphs.node("matmul", "x w", "y")], inputs, ["y"])
+    resident = Resident(["w"], lambda packings: [pack(w, each) for each in packings])
+    executable = graphs.backend("llvm").compile_with_weights(program, resident)
+    return graphs.run_executable(executable, attrs, inputs)["y"]
+
+
 def digest_of_results():
     random, digest = np.random.default_rng(0), hashlib.sha256()
     for dtype in ("float32", "bfloat16", "float64"):
@@ -97,6 +106,7 @@ def digest_of_results():
         }
         for op, inputs in [*calls.items(), ("matmul", {"x": x[0, 0], "y": y})]:
             digest.update(b"".join(a.tobytes() for a in run(op, inputs, backend="llvm").values()))
+        digest.update(product_with_packed_weight(x, y).tobytes())
     return digest.hexdigest()
 
 

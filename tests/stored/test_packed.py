@@ -54,10 +54,18 @@ def test_two_workers_share_one_file_and_a_damaged_one_is_made_again(tmp_path):
 
 def test_a_worker_that_cannot_write_the_file_keeps_its_own_copy(tmp_path, caplog):
     packed = PackedWeights(tmp_path / "gone", {"w": W.ravel()})
-    (panels,) = packed.get([Packing("w", *W.shape, is_transposed=False)])
+    (panels,) = packed.get([Packing("w", *W.shape, is_transposed=False, width=64)])
     assert np.array_equal(np.hstack(panels.reshape(2, 300, 64)), np.pad(W, [(0, 0), (0, 58)]))
     assert "to itself" in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+def test_a_state_folder_may_move_to_a_cpu_with_another_panel_width(tmp_path):
+    for width in (64, 16, 64):
+        packing = Packing("w", *W.shape, is_transposed=False, width=width)
+        (panels,) = PackedWeights(tmp_path, {"w": W.ravel()}).get([packing])
+        assert np.array_equal(np.hstack(panels.reshape(-1, 300, width))[:, :70], W)
+    assert len(list(tmp_path.glob("packed/*.safetensors"))) == 2
 
 
 def test_a_weight_in_another_shape_is_not_packed():

@@ -1,7 +1,7 @@
 """Stored weights, packed once into the order in which a CPU's products read them.
 
-A packed matrix is [panels, terms, PANEL]: each panel is some columns of every row, and the last is
-filled up with zeros. The layout is the same for every CPU, so all workers can share one copy.
+A packed matrix is [panels, terms, width]: each panel is some columns of every row, and the last is
+filled up with zeros.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +15,7 @@ from opserve_kernels.dtypes import HostArray
 from opserve_kernels.ir.steps import Product
 from opserve_kernels.ir.tensor import Tensor
 
-PANEL = 64
+LEAST_SIDE = 64  # a smaller matrix is not worth keeping packed
 
 
 class Packing(NamedTuple):
@@ -25,10 +25,11 @@ class Packing(NamedTuple):
     terms: int
     columns: int
     is_transposed: bool  # it is stored as [columns, terms]
+    width: int  # the columns in a panel
 
     @property
     def size(self) -> int:
-        return self.terms * (self.columns + -self.columns % PANEL)
+        return self.terms * (self.columns + -self.columns % self.width)
 
 
 class Resident(NamedTuple):
@@ -40,27 +41,29 @@ class Resident(NamedTuple):
 
 
 def pack(weight: HostArray, packing: Packing) -> HostArray:
-    _, terms, columns, is_transposed = packing
+    _, terms, columns, is_transposed, width = packing
     matrix = weight.reshape(columns, terms).T if is_transposed else weight.reshape(terms, columns)
-    panels = np.zeros(packing.size, weight.dtype).reshape(-1, terms, PANEL)
-    for panel, first in zip(panels, range(0, columns, PANEL), strict=True):
-        panel[:, : columns - first] = matrix[:, first : first + PANEL]
+    panels = np.zeros(packing.size, weight.dtype).reshape(-1, terms, width)
+    for panel, first in zip(panels, range(0, columns, width), strict=True):
+        panel[:, : columns - first] = matrix[:, first : first + width]
     return panels.ravel()
 
 
-def _packing(name: str, weight: Tensor, right: Tensor) -> Packing | None:
+def _packing(name: str, weight: Tensor, right: Tensor, width: int) -> Packing | None:
     """How to pack an operand. Only a whole matrix or its transpose is, which bounds the copies."""
     (terms, columns), (*batch, down, along) = right.shape[-2:], right.strides
     is_shared = all(size == 1 or not step for size, step in zip(right.shape, batch, strict=False))
-    if not is_shared or min(terms, columns) < PANEL:
+    if not is_shared or min(terms, columns) < LEAST_SIDE:
         return None
     plain, transposed = ((terms, columns), columns, 1), ((columns, terms), 1, terms)
     if (weight.shape, down, along) in (plain, transposed):
-        return Packing(name, terms, columns, is_transposed=down == 1)
+        return Packing(name, terms, columns, is_transposed=down == 1, width=width)
     return None
 
 
-def packed_operands(program: Program, plan: Plan, resident: Resident) -> dict[Tensor, HostArray]:
+def packed_operands(
+    program: Program, plan: Plan, resident: Resident, width: int
+) -> dict[Tensor, HostArray]:
     """The packed form of each right operand that is a resident weight."""
     names = {x.storage: name for name, x in program.inputs.items() if name in resident.names}
     products = (task.product if isinstance(task, Tiled) else task for task in plan.tasks)
@@ -69,7 +72,7 @@ def packed_operands(program: Program, plan: Plan, resident: Resident) -> dict[Te
         right: packing
         for right in rights
         if (name := names.get(right.storage))
-        and (packing := _packing(name, program.inputs[name], right))
+        and (packing := _packing(name, program.inputs[name], right, width))
     }
     distinct = list(dict.fromkeys(packings.values()))
     arrays = dict(zip(distinct, resident.packed(distinct), strict=True))

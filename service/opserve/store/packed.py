@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opserve.store import durable, tensors
-from opserve_kernels.backends.panels import PANEL, Packing, pack
+from opserve_kernels.backends.panels import Packing, pack
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray, Spec
 
 FOLDER = "packed"
@@ -17,8 +17,8 @@ _log = logging.getLogger("opserve")
 
 
 def _key(packing: Packing) -> str:
-    """It names the layout too, since files outlast a release."""
-    return f"{packing.name} {'transposed' if packing.is_transposed else 'plain'} {PANEL}"
+    """It names the layout too, since files outlast a release and may move to another CPU."""
+    return f"{packing.name} {'transposed' if packing.is_transposed else 'plain'} {packing.width}"
 
 
 class PackedWeights:

@@ -13,10 +13,9 @@ from opserve_kernels.backends.llvm.blocks import (
 )
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL
-from opserve_kernels.backends.llvm.product import CHAIN
+from opserve_kernels.backends.llvm.product import CHAIN, PANEL
 from opserve_kernels.backends.llvm.product_tiles import TILE_COLUMNS, describe_product, even_parts
 from opserve_kernels.backends.llvm.tiling import Local, Packer
-from opserve_kernels.backends.panels import PANEL
 from opserve_kernels.compiler.memory import overwritten
 from opserve_kernels.compiler.tasks import Blocked, Pass, Tiled, reads_of, writes_of
 from opserve_kernels.dtypes import ITEM_BYTES
@@ -91,7 +90,7 @@ def _part(
         record = describe_product(packer, product, (), source, (rows, width))
         record.chains, record.prefetching.strips = kept, 0
         return Part(SUMMING, record)
-    b = operands.packed(packer, LOCAL, kept, right)
+    b = operands.packed(packer, LOCAL, kept, right, PANEL)
     record = describe_product(packer, product, passes, b, (block_rows, min(width, TILE_COLUMNS)))
     return Part(BY_ROWS, ByRows(record, source))
 

@@ -9,6 +9,7 @@ from opserve_kernels.backends.llvm.native import inlined, native, record_at
 from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_call, run_tile
 from opserve_kernels.backends.llvm.product import (
     CHAIN,
+    PANEL,
     Matrices,
     ProductTiles,
     add_terms,
@@ -17,7 +18,6 @@ from opserve_kernels.backends.llvm.product import (
     origin_of,
     pack_panel,
 )
-from opserve_kernels.backends.panels import PANEL
 
 # A product is SUMMING if its terms are the block's rows, as in the gradient of the keys.
 PASSES, BY_ROWS, SUMMING = range(3)

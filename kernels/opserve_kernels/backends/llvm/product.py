@@ -10,11 +10,11 @@ from opserve_kernels.backends.llvm.copying import Axes, copy_block, locate, run_
 from opserve_kernels.backends.llvm.microkernel import Sweep
 from opserve_kernels.backends.llvm.native import call, inlined, native, record_at
 from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL, KernelCall, Thread, run_call
-from opserve_kernels.backends.panels import PANEL
 
 # A new chain of fmas starts at each multiple of this many terms, and the chains are added in order.
 # That makes the bits the same for any tile, and the error of a long product smaller.
 CHAIN = 256
+PANEL = 64  # the columns that a product packs at a time, a whole number of any CPU's tiles
 RESIDENT = -3  # in place of a slot: the offset is the address of a packed weight
 
 
@@ -30,7 +30,8 @@ class Matrices:
     period: int  # the rows after which `down` moves on by its last stride
     row: int  # the first stride of `down`
     step: int  # and of `along`
-    panel: int  # from one PANEL columns to the next
+    panel_columns: int
+    panel: int  # from one panel to the next
     ready_columns: int  # microkernels read this many where they lie. The others are packed first.
 
 
@@ -166,14 +167,15 @@ def add_terms(thread: Thread, task: ProductTiles, origin: int, first_term: int) 
     """Some terms of every sum in the present tile. The thread's sweep must be filled in, apart from
     its right operand, whose matrix is at `origin`."""
     sweep, b = record_at(Sweep, thread.address + task.sweep), task.b
-    corner = origin + first_term * b.row + thread.first_column // PANEL * b.panel
-    for first in range(_turn_columns(thread, task, sweep, corner), thread.columns, PANEL):
-        column, columns = thread.first_column + first, min(PANEL, thread.columns - first)
-        sweep.b, sweep.b_row = corner + first // PANEL * b.panel, b.row
+    width = b.panel_columns
+    corner = origin + first_term * b.row + thread.first_column // width * b.panel
+    for first in range(_turn_columns(thread, task, sweep, corner), thread.columns, width):
+        column, columns = thread.first_column + first, min(width, thread.columns - first)
+        sweep.b, sweep.b_row = corner + first // width * b.panel, b.row
         ahead = sweep.b + b.panel
         if task.sweep_terms < CHAIN:
             ahead = sweep.b + sweep.terms * b.row
-        elif first + PANEL >= thread.columns:  # the next is in the next chain, or the next tile
+        elif first + width >= thread.columns:  # the next is in the next chain, or the next tile
             has_more = first_term + sweep.terms < task.terms
             ahead = corner + sweep.terms * b.row if has_more else ahead - first_term * b.row
         if column + columns > b.ready_columns:

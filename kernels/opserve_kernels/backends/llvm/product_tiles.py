@@ -17,6 +17,7 @@ from opserve_kernels.backends.llvm.microkernel import (
 from opserve_kernels.backends.llvm.native import WORD, fields_of
 from opserve_kernels.backends.llvm.product import (
     CHAIN,
+    PANEL,
     RESIDENT,
     Matrices,
     Microkernels,
@@ -26,7 +27,6 @@ from opserve_kernels.backends.llvm.product import (
 )
 from opserve_kernels.backends.llvm.tiling import Packer, compile_kernel, whole_vectors
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE
-from opserve_kernels.backends.panels import PANEL
 from opserve_kernels.compiler.tasks import Access, Pass, Tiled
 from opserve_kernels.dtypes import HALVES, ITEM_BYTES, working_dtype
 from opserve_kernels.ir.formula.kernel import conversion, trace
@@ -56,6 +56,15 @@ def compile_microkernels(dtype: str, registers: Registers) -> tuple[Compiled, li
     ]
 
 
+def weight_panel() -> int:
+    """The columns in a packed weight's panel, which are those of the widest float32 tile.
+
+    A tile that reads only part of each row of its panel can use only part of the cache's sets.
+    """
+    registers = host_registers()
+    return registers.widths[0] * registers.vector_bytes // ITEM_BYTES["float32"]
+
+
 def product_nanoseconds(step: Product) -> float:
     """A rough time on one core. With few rows, reading the right operand takes the longest."""
     flops = 2 * max(step.out.size * step.reads[0].shape[-1], TALL * step.reads[1].size)
@@ -82,13 +91,13 @@ def _tile_shape(step: Product, most: Tile, threads: int) -> Tile:
 
 
 def _prefetching(b: Matrices, item: int, terms: int, rows: int, kernel_columns: int) -> Prefetching:
-    row_bytes = PANEL * item
+    row_bytes = b.panel_columns * item
     if b.period > 1 or b.along.rank > 1:  # windows overlap, so they are in the cache already
         return Prefetching(0, 0, 0)
     if b.step != item:  # each strip fetches one column
         return Prefetching(PANEL * (b.row == item), item, b.step)
     if b.row == row_bytes:  # a packed panel is contiguous, and each strip fetches a part of it
-        strips = -(-rows // TALL) * (PANEL // kernel_columns)
+        strips = -(-rows // TALL) * (b.panel_columns // kernel_columns)
         step = -(-row_bytes // strips)
         return Prefetching(strips, step, step * min(terms, CHAIN))
     jump = max(CACHE_LINE, min(kernel_columns * item, 2 * CACHE_LINE))
@@ -166,7 +175,7 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
     if task.unfolding:
         b = operands.unfolded(packer, task.unfolding.sources[0], right.shape)
     elif address := packer.packed_weights.get(right):
-        b = operands.packed(packer, RESIDENT, address, right)
+        b = operands.packed(packer, RESIDENT, address, right, weight_panel())
     else:
         b = operands.strided(packer, right)
     is_plain = not (task.unfolding or b.ready_columns)
