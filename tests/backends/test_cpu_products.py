@@ -112,10 +112,12 @@ def digest_of_results():
 
 ON_ANOTHER_CPU = """
 import sys
-from opserve_kernels.backends.llvm import jit, microkernel, product_tiles
+from opserve_kernels.backends.llvm import jit, microkernel
 jit.host_features()
 jit.host_features, jit.host_cpu = (lambda: "+avx2,+fma,+f16c"), (lambda: "haswell")
-product_tiles.host_registers = lambda: microkernel.Registers(*map(int, sys.argv[1:]))
+jit.host_registers = lambda: microkernel.Registers(*map(int, sys.argv[1:]))
+from opserve_kernels.backends.llvm import product_tiles
+assert product_tiles.host_registers is jit.host_registers
 from tests.backends.test_cpu_products import digest_of_results
 print(digest_of_results())
 """

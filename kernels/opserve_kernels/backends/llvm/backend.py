@@ -9,13 +9,9 @@ from opserve_kernels.backends.cpu import CpuBackend
 from opserve_kernels.backends.llvm import team
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
 from opserve_kernels.backends.llvm.indexing import indexing, indexing_work
-from opserve_kernels.backends.llvm.jit import host_cpu
+from opserve_kernels.backends.llvm.jit import host_cpu, host_registers
 from opserve_kernels.backends.llvm.native import WORD, fields_of
-from opserve_kernels.backends.llvm.product_tiles import (
-    product_nanoseconds,
-    product_tiles,
-    weight_panel,
-)
+from opserve_kernels.backends.llvm.product_tiles import product_nanoseconds, product_tiles
 from opserve_kernels.backends.llvm.table import Table
 from opserve_kernels.backends.llvm.tiling import Packer
 from opserve_kernels.backends.panels import Resident, packed_operands
@@ -71,9 +67,8 @@ class LlvmExecutable(Executable):
 
     def __init__(self, backend: "LlvmBackend", program: Program, resident: Resident | None) -> None:
         super().__init__(backend, program)
-        self._weights = (
-            packed_operands(program, self.plan, resident, weight_panel()) if resident else {}
-        )
+        width = host_registers().panel_columns
+        self._weights = packed_operands(program, self.plan, resident, width) if resident else {}
         addresses = {tensor: address_of(weight) for tensor, weight in self._weights.items()}
         packer, entries = Packer(self.plan.places, addresses, self.plan.overwrites), []
         self._tickets, self._checks, shared_time, widest = 0, {}, 0.0, 1

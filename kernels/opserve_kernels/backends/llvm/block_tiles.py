@@ -13,7 +13,7 @@ from opserve_kernels.backends.llvm.blocks import (
 )
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL
-from opserve_kernels.backends.llvm.product import CHAIN, PANEL
+from opserve_kernels.backends.llvm.product import CHAIN, WIDEST_PANEL
 from opserve_kernels.backends.llvm.product_tiles import TILE_COLUMNS, describe_product, even_parts
 from opserve_kernels.backends.llvm.tiling import Local, Packer
 from opserve_kernels.compiler.memory import overwritten
@@ -28,7 +28,7 @@ BLOCK_ELEMENTS, LEAST_ROWS, MOST_ROWS = 1 << 15, 24, 132
 
 
 def _whole_panels(columns: int) -> int:
-    return columns + -columns % PANEL
+    return columns + -columns % WIDEST_PANEL
 
 
 def _block_rows(task: Blocked, span: int, threads: int) -> int:
@@ -90,7 +90,7 @@ def _part(
         record = describe_product(packer, product, (), source, (rows, width))
         record.chains, record.prefetching.strips = kept, 0
         return Part(SUMMING, record)
-    b = operands.packed(packer, LOCAL, kept, right, PANEL)
+    b = operands.packed(packer, LOCAL, kept, right)
     record = describe_product(packer, product, passes, b, (block_rows, min(width, TILE_COLUMNS)))
     return Part(BY_ROWS, ByRows(record, source))
 

@@ -9,7 +9,6 @@ from opserve_kernels.backends.llvm.native import inlined, native, record_at
 from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_call, run_tile
 from opserve_kernels.backends.llvm.product import (
     CHAIN,
-    PANEL,
     Matrices,
     ProductTiles,
     add_terms,
@@ -61,12 +60,12 @@ def _run_passes(thread: Thread, task: Tiles, rows: int) -> None:
 
 @inlined
 def _make_rows(thread: Thread, part: ByRows, matrix: int, first_row: int, rows: int) -> None:
-    task = part.product
+    task, width = part.product, part.source.panel_columns
     if thread.packed_matrix != matrix + 1:
         source = origin_of(thread, part.source, matrix)
-        for column in range(0, task.columns, PANEL):
-            target = origin_of(thread, task.b, 0) + column // PANEL * task.b.panel
-            columns = min(PANEL, task.columns - column)
+        for column in range(0, task.columns, width):
+            target = origin_of(thread, task.b, 0) + column // width * task.b.panel
+            columns = min(width, task.columns - column)
             pack_panel(target, part.source, source, 0, task.terms, column, columns, task.item)
     for column in range(0, task.columns, task.tile_columns):
         multiply_tile(thread, task, matrix, first_row, rows, column)

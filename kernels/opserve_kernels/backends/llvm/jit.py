@@ -31,6 +31,7 @@ def host_cpu() -> str:
     return str(llvm.get_host_cpu_name())
 
 
+@functools.cache
 def host_registers() -> Registers:
     if platform.machine() != "x86_64":
         return Registers(vector_bytes=16, vectors=32)

@@ -55,6 +55,14 @@ class Registers(NamedTuple):
         """The vectors across a tile. Six rows of the widest leave registers for the operands."""
         return (WIDE, 2, 1) if self.vectors >= 32 else (2, 1)
 
+    @property
+    def panel_columns(self) -> int:
+        """A right operand is packed in panels as wide as the widest float32 tile.
+
+        A tile that read only part of each row of its panel could use only part of the cache's sets.
+        """
+        return self.widths[0] * self.vector_bytes // ITEM_BYTES["float32"]
+
 
 def name_of(height: int, width: int) -> str:
     return f"tile{height}x{width}"

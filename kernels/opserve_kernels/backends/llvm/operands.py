@@ -3,7 +3,8 @@
 import math
 
 from opserve_kernels.backends.llvm.copying import ENDLESS
-from opserve_kernels.backends.llvm.product import PANEL, Matrices
+from opserve_kernels.backends.llvm.jit import host_registers
+from opserve_kernels.backends.llvm.product import Matrices
 from opserve_kernels.backends.llvm.tiling import Packer
 from opserve_kernels.compiler.tasks import Access
 from opserve_kernels.dtypes import ITEM_BYTES
@@ -16,8 +17,9 @@ def _matrices(
     axes = [packer.axes(layout, item) for layout in (batch, down, along)]
     period = math.prod(size for size, _ in down[:-1])
     row, step = (each.items[0].stride for each in axes[1:])
+    width = host_registers().panel_columns
     return Matrices(
-        slot, offset, axes[0], axes[1], axes[2], period, row, step, PANEL, PANEL * step, 0
+        slot, offset, axes[0], axes[1], axes[2], period, row, step, width, width * step, 0
     )
 
 
@@ -55,10 +57,10 @@ def unfolded(packer: Packer, source: Access, shape: tuple[int, ...]) -> Matrices
     return _matrices(packer, slot, offset, item, by_row[1], by_row[0], by_column[0])
 
 
-def packed(packer: Packer, slot: int, offset: int, tensor: Tensor, width: int) -> Matrices:
+def packed(packer: Packer, slot: int, offset: int, tensor: Tensor) -> Matrices:
     """One matrix of the tensor, laid out as `panels.py` says."""
     item, terms = ITEM_BYTES[tensor.dtype], tensor.shape[-2]
+    width = host_registers().panel_columns
     matrices = _matrices(packer, slot, offset, item, ((1, 0),), ((terms, width),), ((width, 1),))
-    matrices.panel_columns, matrices.panel = width, terms * width * item
-    matrices.ready_columns = ENDLESS
+    matrices.panel, matrices.ready_columns = terms * width * item, ENDLESS
     return matrices

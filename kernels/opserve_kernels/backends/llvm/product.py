@@ -14,7 +14,7 @@ from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL, KernelCall, Th
 # A new chain of fmas starts at each multiple of this many terms, and the chains are added in order.
 # That makes the bits the same for any tile, and the error of a long product smaller.
 CHAIN = 256
-PANEL = 64  # the columns that a product packs at a time, a whole number of any CPU's tiles
+WIDEST_PANEL = 64  # in columns. Every CPU's panels divide it.
 RESIDENT = -3  # in place of a slot: the offset is the address of a packed weight
 
 
@@ -107,8 +107,8 @@ def pack_panel(
     target: int, b: Matrices, origin: int, first_term: int, terms: int, first_column: int,
     columns: int, item: int,
 ) -> None:  # fmt: skip
-    """Copy part of a right operand to rows of PANEL elements."""
-    row, down, column = PANEL * item, b.down.items[b.down.rank - 1].stride, 0
+    """Copy part of a right operand to the contiguous rows of a panel."""
+    row, down, column = b.panel_columns * item, b.down.items[b.down.rank - 1].stride, 0
     while column < columns:
         width = min(columns - column, run_length(b.along, first_column + column))
         start = origin + locate(b.along, first_column + column)
@@ -179,7 +179,7 @@ def add_terms(thread: Thread, task: ProductTiles, origin: int, first_term: int) 
             has_more = first_term + sweep.terms < task.terms
             ahead = corner + sweep.terms * b.row if has_more else ahead - first_term * b.row
         if column + columns > b.ready_columns:
-            sweep.b, sweep.b_row = thread.address + task.panel, PANEL * task.item
+            sweep.b, sweep.b_row = thread.address + task.panel, width * task.item
             pack_panel(sweep.b, b, origin, first_term, sweep.terms, column, columns, task.item)
         _sweep_panel(thread, task, first, columns, ahead)
 

@@ -17,8 +17,8 @@ from opserve_kernels.backends.llvm.microkernel import (
 from opserve_kernels.backends.llvm.native import WORD, fields_of
 from opserve_kernels.backends.llvm.product import (
     CHAIN,
-    PANEL,
     RESIDENT,
+    WIDEST_PANEL,
     Matrices,
     Microkernels,
     Prefetching,
@@ -56,15 +56,6 @@ def compile_microkernels(dtype: str, registers: Registers) -> tuple[Compiled, li
     ]
 
 
-def weight_panel() -> int:
-    """The columns in a packed weight's panel, which are those of the widest float32 tile.
-
-    A tile that reads only part of each row of its panel can use only part of the cache's sets.
-    """
-    registers = host_registers()
-    return registers.widths[0] * registers.vector_bytes // ITEM_BYTES["float32"]
-
-
 def product_nanoseconds(step: Product) -> float:
     """A rough time on one core. With few rows, reading the right operand takes the longest."""
     flops = 2 * max(step.out.size * step.reads[0].shape[-1], TALL * step.reads[1].size)
@@ -81,13 +72,13 @@ def _tile_shape(step: Product, most: Tile, threads: int) -> Tile:
     *batch, rows, columns = step.out.shape
     terms, down, across = step.reads[0].shape[-1], -(-rows // most[0]), -(-columns // most[1])
     while True:
-        height, width = even_parts(rows, down, TALL), even_parts(columns, across, PANEL)
+        height, width = even_parts(rows, down, TALL), even_parts(columns, across, WIDEST_PANEL)
         flops = 2 * max(min(height, rows), TALL) * min(width, columns) * terms
         count = math.prod(batch) * -(-rows // height) * -(-columns // width)
         is_uneven = count % threads and count < 8 * threads and flops > SHARED_FLOPS
-        if not (is_uneven or flops > TILE_FLOPS) or (height, width) == (TALL, PANEL):
+        if not (is_uneven or flops > TILE_FLOPS) or (height, width) == (TALL, WIDEST_PANEL):
             return min(height, rows), width
-        down, across = (down, across + 1) if width > PANEL else (down + 1, across)
+        down, across = (down, across + 1) if width > WIDEST_PANEL else (down + 1, across)
 
 
 def _prefetching(b: Matrices, item: int, terms: int, rows: int, kernel_columns: int) -> Prefetching:
@@ -95,7 +86,7 @@ def _prefetching(b: Matrices, item: int, terms: int, rows: int, kernel_columns: 
     if b.period > 1 or b.along.rank > 1:  # windows overlap, so they are in the cache already
         return Prefetching(0, 0, 0)
     if b.step != item:  # each strip fetches one column
-        return Prefetching(PANEL * (b.row == item), item, b.step)
+        return Prefetching(b.panel_columns * (b.row == item), item, b.step)
     if b.row == row_bytes:  # a packed panel is contiguous, and each strip fetches a part of it
         strips = -(-rows // TALL) * (b.panel_columns // kernel_columns)
         step = -(-row_bytes // strips)
@@ -142,7 +133,7 @@ def describe_product(
     else:
         sums, passes = _place_sums(packer, step, epilogue, tile)
     sweep = packer.reserve(WORD * len(fields_of(Sweep)))
-    panel = packer.reserve(min(terms, CHAIN) * PANEL * item)
+    panel = packer.reserve(min(terms, CHAIN) * b.panel_columns * item)
     calls = [packer.call(task, columns, tile) for task in passes]
     return ProductTiles(
         a=a, b=b, out=out, item=item, working_item=working_item,
@@ -175,18 +166,20 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
     if task.unfolding:
         b = operands.unfolded(packer, task.unfolding.sources[0], right.shape)
     elif address := packer.packed_weights.get(right):
-        b = operands.packed(packer, RESIDENT, address, right, weight_panel())
+        b = operands.packed(packer, RESIDENT, address, right)
     else:
         b = operands.strided(packer, right)
     is_plain = not (task.unfolding or b.ready_columns)
     is_streamed = is_plain and rows <= TALL and b.step == item
     is_turned = is_plain and rows <= FEW_ROWS and b.row == item != b.step
-    widest = STREAMED_COLUMNS if is_streamed else PANEL if is_turned else TILE_COLUMNS
+    if is_streamed:  # it is not packed, and wider panels take fewer turns of the loop
+        b.panel_columns, b.panel = WIDEST_PANEL, WIDEST_PANEL * item
+    widest = STREAMED_COLUMNS if is_streamed else WIDEST_PANEL if is_turned else TILE_COLUMNS
     tile = _tile_shape(step, (TILE_ROWS, widest), threads)
     record = describe_product(packer, step, task.passes, b, tile)
     # The rest of the memory is needed only before the epilogue, which may stage its arrays there.
     if is_streamed:
-        b.ready_columns = columns - columns % PANEL
+        b.ready_columns = columns - columns % WIDEST_PANEL
         record.sweep_terms = STREAMED_TERMS if rows > FEW_ROWS else STREAMED_TERMS // 2
         record.chains = packer.reserve(tile[0] * record.sums_row)
     if is_turned:
