@@ -13,7 +13,6 @@ import pytest
 from threadpoolctl import threadpool_info
 
 from opserve_kernels import run
-from opserve_kernels.backends.panels import Resident, pack
 from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES
 from tests.backends.support import StepByStep
 from tests.graphs import support as graphs
@@ -89,9 +88,7 @@ def test_a_convolution_reads_its_windows_as_if_they_had_been_copied(seed):
 def product_with_packed_weight(x, w):
     inputs = {"x": x, "w": w}
     program, attrs = graphs.checked([graphs.node("matmul", "x w", "y")], inputs, ["y"])
-    resident = Resident(["w"], lambda packings: [pack(w, each) for each in packings])
-    executable = graphs.backend("llvm").compile_with_weights(program, resident)
-    return graphs.run_executable(executable, attrs, inputs)["y"]
+    return graphs.run_packed(graphs.backend("llvm"), program, attrs, inputs)["y"]
 
 
 def digest_of_results():

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from opserve_kernels.backends import open_backend
+from opserve_kernels.backends.panels import Resident, pack
 from opserve_kernels.dtypes import spec_of
 from opserve_kernels.execute import execute
 from opserve_kernels.graph.lower import lower
@@ -61,6 +62,13 @@ def run_executable(executable, attrs, inputs, **options):
 
 def run_program(backend, program, attrs, inputs):
     return run_executable(backend.compile(program), attrs, inputs)
+
+
+def run_packed(backend, program, attrs, inputs):
+    """As in a stored op, with `w` packed. Its plain copy is zeroed, so that using it would show."""
+    resident = Resident(["w"], lambda packings: [pack(inputs["w"], each) for each in packings])
+    executable = backend.compile_with_weights(program, resident)
+    return run_executable(executable, attrs, {**inputs, "w": np.zeros_like(inputs["w"])})
 
 
 def run_resident(backend, program, attrs, inputs):

@@ -6,8 +6,8 @@ import pytest
 from opserve.store.packed import PackedWeights
 from opserve_client import Client, Graph
 from opserve_kernels import run
-from opserve_kernels.backends.panels import Packing, Resident, pack
-from tests.graphs.support import backend, checked, node, run_executable, run_program
+from opserve_kernels.backends.panels import Packing, Resident
+from tests.graphs.support import backend, checked, node, run_packed, run_program
 from tests.ops.accuracy import assert_same_bits
 from tests.stored.support import version_folders
 from tests.support.server import Server, wait_until
@@ -25,9 +25,7 @@ def test_packing_changes_no_bit(rows, terms, columns, is_transposed, dtype):
     x, w = (RANDOM.normal(size=shape).astype(dtype) for shape in ((rows, terms), (terms, columns)))
     inputs = {"x": x, "w": w.T.copy() if is_transposed else w}
     program, attrs = checked([node("matmul", "x w", "y", transpose_y=is_transposed)], inputs, ["y"])
-    resident = Resident(["w"], lambda packings: [pack(inputs["w"], each) for each in packings])
-    executable = backend("llvm", 3).compile_with_weights(program, resident)
-    got = run_executable(executable, attrs, {"x": x, "w": np.zeros_like(inputs["w"])})
+    got = run_packed(backend("llvm", 3), program, attrs, inputs)
     assert_same_bits(got, run_program(backend("llvm", 1), program, attrs, inputs))
 
 
