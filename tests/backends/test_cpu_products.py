@@ -49,6 +49,38 @@ def test_products_of_small_integers_are_exact(sides, dtype, backend, threads):
         assert np.array_equal(got[name], expected.astype(NUMPY_DTYPES[dtype])), name
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_few_strided_rows_by_a_transposed_matrix(rows, dtype):
+    random = np.random.default_rng(0)
+    steps, y = (random.integers(-2, 3, s).astype(dtype) for s in ((rows, 64, 10), (32, 64)))
+    inputs = {"steps": steps, "columns": steps[..., -1].T.copy(), "y": y}
+    nodes = [
+        graphs.node("slice", "steps", "last", axes=[2], starts=[9], ends=[10]),
+        graphs.node("reshape", "last", "sliced", shape=[rows, 64]),
+        graphs.node("matmul", "sliced y", "a", transpose_y=True),
+        graphs.node("matmul", "columns y", "b", transpose_x=True, transpose_y=True),
+    ]
+    for got in graphs.run_graph(graphs.backend("llvm"), nodes, inputs, ["a", "b"]).values():
+        assert np.array_equal(got, steps[..., -1].astype(float) @ y.T.astype(float))
+
+
+def test_a_repeated_element_as_a_row_reads_nothing_beyond_it():
+    w = np.random.default_rng(0).integers(-2, 3, (64, 256)).astype("f4")
+    inputs = {"x": np.ones((1, 64), "f4"), "w": w, "one": np.ones((1, 1), "f4")}
+    inputs["eye"] = np.eye(256, dtype="f4")
+    nodes = [
+        graphs.node("matmul", "x w", "y"),
+        graphs.node("sum", "y", "total"),
+        graphs.node("scale", "one", "scaled"),
+        graphs.node("expand", "scaled", "row", shape=[1, 256]),
+        graphs.node("matmul", "row eye", "ones", transpose_y=True),
+    ]
+    got = graphs.run_graph(graphs.backend("llvm"), nodes, inputs, ["x@GRAD", "ones"], "total")
+    assert np.array_equal(got["x@GRAD"][0], w.sum(1))
+    assert np.array_equal(got["ones"], np.ones((1, 256)))
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_terms_are_added_by_fma_in_chains_of_256(rows):
     random = np.random.default_rng(0)

@@ -171,7 +171,9 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
         b = operands.strided(packer, right)
     is_plain = not (task.unfolding or b.ready_columns)
     is_streamed = is_plain and rows <= TALL and b.step == item
-    is_turned = is_plain and rows <= FEW_ROWS and b.row == item != b.step
+    # The turning microkernel reads a row's terms as neighbours, which widening always makes them.
+    has_plain_rows = right.dtype in HALVES or operands.strided(packer, step.reads[0]).step == item
+    is_turned = is_plain and has_plain_rows and rows <= FEW_ROWS and b.row == item != b.step
     if is_streamed:  # it is not packed, and wider panels take fewer turns of the loop
         b.panel_columns, b.panel = WIDEST_PANEL, WIDEST_PANEL * item
     widest = STREAMED_COLUMNS if is_streamed else WIDEST_PANEL if is_turned else TILE_COLUMNS
