@@ -11,7 +11,10 @@ from bench.private_cluster import isolated, why_not_isolable
 from tests.support.server import ROOT
 
 SUITES = {
-    "pool": [f"tests/pool/test_{name}.py" for name in ("one_worker", "two_workers", "sharing")],
+    "pool": [
+        f"tests/pool/test_{name}.py"
+        for name in ("one_worker", "two_workers", "sharing", "batching")
+    ],
     "cluster": ["tests/cluster/isolated", "--ignore=tests/cluster/isolated/test_nginx.py"],
     "nginx": ["tests/cluster/isolated/test_nginx.py"],
 }

@@ -2,12 +2,13 @@
 
 A batch has a power of two of rows, so an op is planned for few shapes. A shape is planned in the
 background once it has been needed a few times. Until then, smaller batches or single calls run.
+A call joins a batch only if the compiler has shown that its rows get the same bits there as alone.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -17,9 +18,9 @@ from opserve.worker.executables import Compiled
 from opserve.worker.runner import Runner
 from opserve.worker.tasks import Steps, Task
 from opserve_kernels.cache import Cache
-from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Spec
-from opserve_kernels.errors import DeviceLostError
+from opserve_kernels.errors import DeviceLostError, OpError
+from opserve_kernels.rows.proof import RowsMixError, row_digest
 
 WANTS_BEFORE_PLANNING = 3
 # Every call waits for all of its batch, so the calls' estimates may add up to no more than this.
@@ -36,7 +37,8 @@ class _Family:
     structures: dict[int, bytes] = field(default_factory=dict)  # by the rows of a batch
     wants: Counter[int] = field(default_factory=Counter)
     most_rows: int = jobs.MAX_BATCH_ROWS
-    is_checked: bool = False
+    # By a number of rows: the digest of what one of them computes, or None if they mix.
+    digests: dict[int, bytes | None] = field(default_factory=dict)
     planning: Future[None] | None = None
 
     def structure(self, rows: int) -> bytes:
@@ -47,24 +49,32 @@ class _Family:
             self.structures[rows] = jobs.pack_structure(graph, specs, uses)
         return self.structures[rows]
 
+    def may_agree(self, rows: int, others: int) -> bool:
+        """Whether two numbers of rows may give a row the same bits, for all that is known yet."""
+        known = {self.digests[count] for count in (rows, others) if count in self.digests}
+        return None not in known and len(known) < 2
+
+    def is_proven(self, rows: int, counts: Collection[int]) -> bool:
+        """Whether calls with these counts of rows are known to keep their bits in a batch."""
+        digest = self.digests.get(rows)
+        return digest is not None and all(self.digests.get(count) == digest for count in counts)
+
 
 def _rows_of(task: Task) -> int:
     rows: int = task.job.rows[2]
     return rows
 
 
-def _row_specs(program: Program, rows: int) -> dict[str, Spec] | None:
-    """The dtype and shape of one row of each result, if they all have that many rows."""
-    if all(result.shape[:1] == (rows,) for result in program.results.values()):
-        return {name: Spec(t.dtype, t.shape[1:]) for name, t in program.results.items()}
-    return None
+def _bytes_of_batch(compiled: Compiled, names: Collection[str]) -> int:
+    """What a batch holds, with its copies of the inputs."""
+    return compiled.held_bytes + sum(compiled.program.inputs[n].storage.nbytes for n in names)
 
 
 class Batcher:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._executables = runner.executables
-        # The bits of NumPy's matrix products depend on how many rows they have.
+        # NumPy chooses its own order of summation, by the shape.
         self._is_on = runner.backend.name != "numpy"
         self._waiting: dict[Hashable, dict[Task, None]] = {}
         self._families: Cache[_Family] = Cache(_REMEMBERED_FAMILIES)
@@ -72,7 +82,7 @@ class Batcher:
     def add(self, task: Task) -> None:
         if self._is_on:
             one_row, stacked, _ = task.job.rows
-            shared = [array.tobytes() for name, array in task.inputs.items() if name not in stacked]
+            shared = [(n, array.tobytes()) for n, array in task.inputs.items() if n not in stacked]
             task.batch_key = (one_row, stacked, *task.outputs, *shared)
             self._waiting.setdefault(task.batch_key, {})[task] = None
 
@@ -89,28 +99,32 @@ class Batcher:
         self.discard(first)
         if not company or not (alone := self._executables.find(first.job.structure)):
             return None
-        key = first.job.rows[:2]
+        if alone.program.flops and self._runner.backend.name == "cuda":
+            return None  # cuBLAS chooses its order of summation by the number of rows
+        key, own = first.job.rows[:2], _rows_of(first)
         if (family := self._families.get(key)) is None:
             self._families.put(key, family := _Family(*key))
-        most_rows = min(family.most_rows, int(_MOST_SECONDS / first.cost * _rows_of(first)))
-        tasks = [first, *islice(company, most_rows)]
-        waiting = sum(map(_rows_of, tasks))
+        most_rows = min(family.most_rows, int(_MOST_SECONDS / first.cost * own))
+        alike = (task for task in company if family.may_agree(own, _rows_of(task)))
+        tasks = [first, *islice(alike, most_rows)]
         # The largest power of two that the calls fill, or else the next, with spare rows.
-        rows = 1 << waiting.bit_length() >> 1
+        rows = _power_of_two_within(sum(map(_rows_of, tasks)))
         rows = rows if len(_fill(tasks, rows)) > 1 else 2 * rows
-        rows = min(rows, 1 << most_rows.bit_length() >> 1)
+        rows = min(rows, _power_of_two_within(most_rows))
         is_largest = True
-        while rows > _rows_of(first):
-            if len(members := _fill(tasks, rows)) > 1:
-                if compiled := self._executables.find(family.structure(rows)):
+        while rows > own:
+            if family.may_agree(own, rows) and len(members := _fill(tasks, rows)) > 1:
+                counts = set(map(_rows_of, members))
+                compiled = self._executables.find(family.structure(rows))
+                if compiled and family.is_proven(rows, counts):
                     return self._batch(members, compiled, family, rows, pause)
                 if is_largest:
-                    self._want(family, rows, first, alone.program)
+                    self._want(family, rows, counts, first)
                 is_largest = False
             rows //= 2
         return None
 
-    def _want(self, family: _Family, rows: int, task: Task, alone: Program) -> None:
+    def _want(self, family: _Family, rows: int, counts: Collection[int], task: Task) -> None:
         if family.planning and family.planning.done():
             planning, family.planning = family.planning, None
             if isinstance(error := planning.exception(), DeviceLostError):
@@ -118,28 +132,31 @@ class Batcher:
         family.wants[rows] += 1
         if family.wants[rows] >= WANTS_BEFORE_PLANNING and family.planning is None:
             family.wants[rows] = 0
-            attrs, row_specs = task.job.attrs, _row_specs(alone, _rows_of(task))
+            attrs, names = task.job.attrs, list(task.inputs)
             family.planning = self._executables.in_background(
-                "", "batch", lambda: self._plan(family, rows, attrs, row_specs)
+                "", "batch", lambda: self._plan(family, rows, counts, attrs, names)
             )
 
     def _plan(
-        self, family: _Family, rows: int, attrs: bytes, row_specs: Mapping[str, Spec] | None
+        self, family: _Family, rows: int, counts: Collection[int], attrs: bytes, names: list[str]
     ) -> None:
-        """Plan a batch size, and check that the op can be batched.
+        """Plan a batch of `rows`, if calls with any of these counts of rows may join it."""
+        most_rows, family.most_rows = family.most_rows, rows // 2  # unless it turns out to fit
+        for count in {rows, *counts}.difference(family.digests):
+            family.digests[count] = self._digest(family, count, attrs)
+        if any(family.is_proven(rows, [count]) for count in counts):
+            structure, executables = family.structure(rows), self._executables
+            compiled = executables.find(structure) or executables.compile(structure, attrs)
+            if _bytes_of_batch(compiled, names) > self._runner.budget.limit:
+                return
+        family.most_rows = most_rows
 
-        An input's first axis may equal the number of rows by chance, and would then clash with
-        another axis once stacked. Trying two different numbers of rows is sure to reveal that.
-        """
-        most_rows, family.most_rows = family.most_rows, rows // 2  # until it has passed
-        if not family.is_checked:
-            probe = self._executables.lower(family.structure(rows + 1), attrs)
-            family.is_checked = _row_specs(probe, rows + 1) == row_specs
-        if family.is_checked:
-            compiled = self._executables.compile(family.structure(rows), attrs)
-            fits = compiled.held_bytes <= self._runner.budget.limit
-            if fits and _row_specs(compiled.program, rows) == row_specs:
-                family.most_rows = most_rows
+    def _digest(self, family: _Family, rows: int, pickled_attrs: bytes) -> bytes | None:
+        try:
+            program, attrs = self._executables.lower(family.structure(rows), pickled_attrs)
+            return row_digest(program, attrs, family.stacked, rows)
+        except (OpError, RowsMixError):  # an input's first size may have matched only by chance
+            return None
 
     def _batch(
         self, members: list[Task], compiled: Compiled, family: _Family, rows: int, pause: HostArray
@@ -147,11 +164,22 @@ class Batcher:
         first = members[0]
         batch = Task(None, first.team, first.cost, first.job, {}, {})
         batch.members = members
-        batch.steps = self._run(batch, compiled, family.stacked, rows, pause)
+        # The batch takes its memory before it copies the inputs, so the run itself takes none.
+        steps = self._run(batch, replace(compiled, held_bytes=0), family.stacked, rows, pause)
+        batch.steps = self._holding(_bytes_of_batch(compiled, first.inputs), steps)
         for member in members:
             self.discard(member)
             member.leader = batch
         return batch
+
+    def _holding(self, nbytes: int, steps: Steps[jobs.Answer]) -> Steps[jobs.Answer]:
+        budget = self._runner.budget
+        if not budget.try_take(nbytes):
+            yield from budget.wait_and_take(nbytes)
+        try:
+            return (yield from steps)
+        finally:
+            budget.give_back(nbytes)
 
     def _run(
         self, batch: Task, compiled: Compiled, stacked: tuple[str, ...], rows: int, pause: HostArray
@@ -173,6 +201,10 @@ class Batcher:
                 own[:] = outputs[name][row * (outputs[name].size // rows) :][: own.size]
             row += _rows_of(member)
         return jobs.Answer(batch=len(members))
+
+
+def _power_of_two_within(count: int) -> int:
+    return (1 << count.bit_length()) // 2
 
 
 def _fill(tasks: list[Task], rows: int) -> list[Task]:

@@ -129,12 +129,12 @@ class Executables:
             if not self._in_progress:  # which may be reading them; the next call then drops them
                 self.stored.drop(removed)
 
-    def lower(self, structure: bytes, pickled_attrs: bytes) -> Program:
-        """Lower a program only to learn the shapes of its results."""
+    def lower(self, structure: bytes, pickled_attrs: bytes) -> tuple[Program, list[Attrs]]:
+        """Lower a program only to study its steps, which read the attributes that come with it."""
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
         attrs = _validated([ops[node.op].attrs for node in graph.nodes], pickled_attrs)
-        return lower(ops, graph, attrs, specs)
+        return lower(ops, graph, attrs, specs), attrs
 
     def compile(
         self, structure: bytes, pickled_attrs: bytes, on_steps: Callable[[int], None] | None = None

@@ -1,0 +1,1 @@
+"""Whether the rows of a program stay apart, which is the only licence to batch its calls."""
