@@ -7,7 +7,7 @@ PYTEST := .venv/bin/pytest --numprocesses 3 --dist loadfile
 .PHONY: run test test-slow lint bench lock
 
 run: .venv-run/.installed
-	OPSERVE_STATE_DIR=$${OPSERVE_STATE_DIR-.state} .venv-run/bin/opserve serve $(ARGS)
+	OPSERVE_STATE_DIR=$${OPSERVE_STATE_DIR-.state} exec .venv-run/bin/opserve serve $(ARGS)
 
 test: .venv/.installed
 	$(PYTEST) -m "not slow" $(ARGS)

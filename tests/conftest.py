@@ -28,6 +28,14 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {reason}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _state_home(tmp_path_factory):
+    """No server that a test starts, however indirectly, may use the developer's own state."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def server():
     """One CPU server with the default settings, for tests that leave it as they found it."""

@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 
 import uvloop
 
@@ -17,6 +18,7 @@ from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.problems import StartError
 from opserve.settings import MOST_DESCRIPTORS, Settings, is_loopback
+from opserve.store import privacy
 from opserve.teams import Teams
 from opserve.tidying import keep_tidy
 from opserve.version import VERSION
@@ -26,21 +28,32 @@ logger = logging.getLogger(__name__)
 # Python's thread switch interval. After each system call, the event loop may wait this long for
 # each busy thread to release the GIL.
 _THREAD_TURN_SECONDS = 0.001
+_KEYS_OR_NOT = "set OPSERVE_API_KEYS or --keys-file, or give --allow-anonymous"
 
 
 def serve(settings: Settings) -> None:
     logs.start(settings.log_level)
     _raise_descriptor_limit()
     sys.setswitchinterval(_THREAD_TURN_SECONDS)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes over
+    privacy.make_new_files_private()
+    stop_signals = _stop_signals(settings)
+    for number in stop_signals:
+        signal.signal(number, signal.default_int_handler)  # until the event loop takes over
     with _bind(settings) as listener:
+        _open_state_folder(settings)
         try:
-            uvloop.run(_serve(settings, listener))
+            uvloop.run(_serve(settings, listener, stop_signals))
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
 
 
-def _cancel_start_on_signal() -> None:
+def _stop_signals(settings: Settings) -> list[signal.Signals]:
+    """SIGHUP is one, unless it reloads a keys file, or nohup has had it ignored."""
+    hangs_up = not settings.keys_file and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+
+
+def _cancel_start_on_signal(stop_signals: Sequence[signal.Signals]) -> None:
     """Until the server takes over, a signal cancels this task and no other.
 
     KeyboardInterrupt would cancel them all, and so end the workers before they had saved the
@@ -48,7 +61,7 @@ def _cancel_start_on_signal() -> None:
     """
     task = asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals:
         task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
 
 
@@ -63,11 +76,39 @@ def _raise_descriptor_limit() -> None:
 def _bind(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        address = settings.host if ":" in settings.host else socket.gethostbyname(settings.host)
+        _check_reach(settings, address)
+        return socket.create_server((address, settings.port), family=family, backlog=2048)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         place = f"{settings.host} port {settings.port}"
         raise StartError(f"cannot listen on {place}: {cause}; try --host or --port") from None
+
+
+def _check_reach(settings: Settings, address: str) -> None:
+    address = (settings.published_host or address).strip("[]")
+    if settings.needs_keys or is_loopback(address):
+        return
+    danger = f"other machines can reach {address}, and there is no API key"
+    if not settings.allow_anonymous:
+        raise StartError(f"{danger}; {_KEYS_OR_NOT} to let anyone call")
+    logger.warning("%s, so anyone may call", danger)
+
+
+def _open_state_folder(settings: Settings) -> None:
+    if (folder := settings.state_dir) is None:
+        return
+    try:
+        privacy.make_private(folder)
+    except OSError as error:
+        raise StartError(
+            f"--state-dir: cannot use {folder}: {error.strerror}; give another, or '' for none"
+        ) from None
+    if not (settings.needs_keys or settings.allow_anonymous) and privacy.holds_teams_data(folder):
+        raise StartError(
+            f"{settings.state_folder} holds teams' data, and there is no API key; {_KEYS_OR_NOT} "
+            "to let anyone read and delete their ops"
+        )
 
 
 def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
@@ -82,14 +123,16 @@ def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
     return RayPool(settings, memory)
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(
+    settings: Settings, listener: socket.socket, stop_signals: Sequence[signal.Signals]
+) -> None:
     teams = Teams(settings)
     if settings.keys_file:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, teams.reload)
     ops = plugins.ops_with(settings.recipes)
     memory = SharedMemory(settings)
     pool = _make_pool(settings, memory)
-    _cancel_start_on_signal()
+    _cancel_start_on_signal(stop_signals)
     starting = asyncio.create_task(pool.start())
     background = [starting, asyncio.create_task(keep_tidy(memory))]
     try:
@@ -98,7 +141,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         from opserve.http.server import Server
 
         service = Service(settings, memory, pool, teams, ops)
-        server = Server(service)
+        server = Server(service, stop_signals)
         with contextlib.closing(service.store) as store:
             await store.start()
             await service.onnx_readers.put_named_files(store, memory)
@@ -113,18 +156,21 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         await pool.stop()
 
 
+def _describe_state(settings: Settings) -> str:
+    if settings.state_folder:
+        return f"its state in {settings.state_folder}"
+    if settings.ray_address:
+        return "no state: to store ops, give --state-dir a folder that every node mounts"
+    return "no state: stored ops and workspaces end with it"
+
+
 def _announce(settings: Settings, listener: socket.socket, pool: Pool) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     scheme = "https" if settings.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    if not is_loopback(settings.host) and not settings.needs_keys:
-        logger.warning(
-            "listening on %s with no API key, so anyone who can reach it may use it; "
-            "set OPSERVE_API_KEYS or --keys-file",
-            settings.host,
-        )
     key = ' -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.needs_keys else ""
-    lines = [f"opserve {VERSION} is serving on {url} (try it at {url}/docs)"]
+    state = _describe_state(settings)
+    lines = [f"opserve {VERSION} is serving on {url} (try it at {url}/docs), and keeps {state}"]
     lines += [
         f"  {worker.id}: {worker.device}, {worker.hello.backend}, {worker.hello.description}"
         for worker in pool.workers

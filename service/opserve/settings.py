@@ -56,6 +56,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+def _default_state_dir(port: int) -> Path:
+    base = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not base.is_absolute():  # XDG has a relative path ignored
+        base = Path(os.path.expanduser("~/.local/state"))
+    if not base.is_absolute():
+        raise ValueError("this user has no home folder; give --state-dir a folder, or '' for none")
+    return base / "opserve" / str(port)
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True)
 
@@ -81,7 +90,18 @@ class Settings(BaseSettings):
         [], description="NAME=FILE serves an ONNX file as an op from the start; may be repeated"
     )
     state_dir: Annotated[Path | None, BeforeValidator(lambda given: given or None)] = Field(
-        None, description="keep stored ops and workspaces in this folder, across restarts"
+        None,
+        description="the folder that keeps stored ops and workspaces, or '' for none; by default "
+        "$XDG_STATE_HOME/opserve/PORT, and none for port 0 or on Ray",
+    )
+    allow_anonymous: bool = Field(
+        False, description="start with no keys where other machines can call, or on teams' data"
+    )
+    allow_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="names with a dot that callers may use while keys are off, comma-separated"
+    )
+    published_host: str | None = Field(
+        None, description="in a container, the host's address on which the port is published"
     )
     allow_origins: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         [], description="web origins that may call, comma-separated, or *; turns CORS on"
@@ -138,6 +158,15 @@ class Settings(BaseSettings):
             raise ValueError("on Ray, --op needs --state-dir, on storage that every node mounts")
         if len(dict(self.op)) < len(self.op):
             raise ValueError("--op: expected each name once")
+        return self
+
+    @model_validator(mode="after")
+    def _choose_state_dir(self) -> Self:
+        """Ray needs a folder that every node mounts, and port 0 is another port at each start."""
+        # Any other variable that is empty counts as unset.
+        is_given = "state_dir" in self.model_fields_set or "OPSERVE_STATE_DIR" in os.environ
+        if not is_given and self.port and not self.ray_address:
+            self.state_dir = _default_state_dir(self.port)
         return self
 
     @functools.cached_property

@@ -97,12 +97,47 @@ def test_a_listed_origin_gets_cors_on_preflights_results_and_errors(locked):
     assert_problem(stranger, 403, "forbidden_origin")
 
 
-def test_beyond_loopback_there_is_a_warning_and_the_own_site_is_the_host(start_server, server):
+FOREIGN_HOSTS = [
+    "other-site.invalid",
+    "other-site.invalid:8000",
+    "other-site.invalid.",
+    "invalid.",
+    "127.0.0.1.invalid",
+    "localhost.invalid",
+    "notlocalhost.",
+    "[other-site.invalid]",
+]
+
+
+@pytest.mark.parametrize("host", FOREIGN_HOSTS)
+def test_with_no_keys_a_name_that_was_pointed_here_reads_nothing(server, space, host):
+    for path in (f"{space.path}/tensors", "/workspaces", "/ops", "/metrics", "/healthz"):
+        response = server.http.get(path, headers={"host": host})
+        assert_problem(response, 403, "forbidden", "--allow-hosts")
+    assert server.http.get("/v2", headers={"host": host}).status_code == 403
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["192.0.2.1:80", "[::1]", "[::ffff:192.0.2.1]:80", "opserve:8000", "A.LocalHost", "localhost."],
+)
+def test_a_host_that_no_web_site_can_own_is_served(server, host):
+    assert server.http.get("/workers", headers={"host": host}).status_code == 200
+
+
+def test_with_keys_any_host_is_served(locked):
+    assert locked.http.get("/workers", headers={"host": FOREIGN_HOSTS[0]}).status_code == 200
+
+
+def test_beyond_loopback_the_own_site_is_the_host_which_must_be_listed(start_server):
     # The name is not a loopback one, though it leads there, so nothing else can reach this server.
-    exposed = start_server("--host", "127.1")
-    exposed.wait_for_log("no API key")
-    assert "no API key" not in server.log
-    for origin, status in (("http://box.example", 200), ("http://localhost", 403)):
-        headers = {"origin": origin, "host": "box.example"}
-        response = httpx.post(f"http://127.0.0.1:{exposed.port}/ops/gelu", json=X, headers=headers)
-        assert response.status_code == status
+    exposed = start_server("--host", "127.1", "--allow-hosts", "Box.example:80, *.lab.example")
+    assert exposed.http.get("/workers").status_code == 200
+    for origin, host, status in (
+        ("http://box.example", "box.example", 200),
+        ("http://a.lab.example:81", "a.lab.example:81", 200),
+        ("http://localhost", "box.example", 403),
+        ("http://lab.example", "lab.example", 403),
+    ):
+        headers = {"origin": origin, "host": host}
+        assert exposed.http.post("/ops/gelu", json=X, headers=headers).status_code == status

@@ -19,7 +19,7 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_goes_unready_finishes_what_was_accepted_and_exits(start_server, number):
     server = start_server()
     worker = psutil.Process(server.workers()[0]["pid"])
@@ -27,6 +27,7 @@ def test_a_signal_goes_unready_finishes_what_was_accepted_and_exits(start_server
         wait_until(lambda: server.metric("opserve_inflight_bytes") > 0)
         server.process.send_signal(number)
         wait_until(lambda: server.http.get("/readyz").status_code == 503)
+        server.process.send_signal(signal.SIGHUP)  # as systemd and a closing terminal add
         assert server.http.get("/healthz").status_code == 200
         refused = server.http.post("/ops/scale", content=BODY)
         assert_problem(refused, 503, "unavailable", "shutting down")

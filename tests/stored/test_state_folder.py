@@ -162,7 +162,7 @@ def test_a_restart_with_the_op_flag_keeps_a_later_put(tmp_path):
 def test_a_stored_op_keeps_a_name_that_a_later_release_builds_in(start_server, sample, tmp_path):
     plugin = tmp_path / "later.py"
     plugin.write_text("from opserve_kernels.extend import *\n@elementwise\ndef dense(x): return -x")
-    server = start_server("--state-dir", sample, "--plugin", plugin)
+    server = start_server("--state-dir", sample, "--plugin", plugin, "--allow-anonymous")
     for _ in range(3):
         assert outputs_of(call(server, "dense", x=X)) == {"y": dense().tolist()}
     gradients = outputs_of(call(server, "dense_grad", x=X, y_grad=np.ones((3, 3), "f4")))

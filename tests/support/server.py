@@ -40,10 +40,9 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="opserve-test-")
         self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
         command = [*prefix, *OPSERVE, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
+        environment = clean_environment(**{"XDG_STATE_HOME": self._folder.name, **(env or {})})
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
-            self.process = subprocess.Popen(
-                command, stdout=stdout, stderr=stderr, env=clean_environment(**(env or {}))
-            )
+            self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment)
         try:
             wait_until(lambda: "curl" in self.banner or self.process.poll() is not None, 120)
             assert self.process.poll() is None, self.log

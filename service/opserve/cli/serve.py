@@ -23,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, field in Settings.model_fields.items():
         if name in ENVIRONMENT_ONLY:
             continue
+        if field.annotation is bool:
+            parser.add_argument(
+                _flag(name), action="store_true", default=argparse.SUPPRESS, help=field.description
+            )
+            continue
         kinds = (field.annotation, *get_args(field.annotation))
         choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
         default = getattr(field.default, "human_readable", lambda: field.default)()  # noqa: B023

@@ -18,6 +18,7 @@ import ray
 
 from opserve.cluster.messages import Heartbeat
 from opserve.plugins import ops_with
+from opserve.store.privacy import make_new_files_private
 from opserve.version import VERSION
 from opserve.worker.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
 from opserve.worker.runner import Runner
@@ -104,6 +105,7 @@ class Worker:
     control methods have another, so that they are answered during `start` too."""
 
     def __init__(self) -> None:
+        make_new_files_private()
         self._incarnation = secrets.token_hex(6)
         self._mailbox = _ActorMailbox()
         self._scheduler: Scheduler | None = None

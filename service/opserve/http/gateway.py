@@ -52,7 +52,7 @@ class Gateway:
         if self._is_traced:
             send = functools.partial(_send_traced, exchange, send)
         try:
-            self._guards.check_origin(exchange)
+            self._guards.check_site(exchange)
             await self._past_origin(scope, receive, send)
         except ProblemError as problem:
             await _send_problem(exchange, send, problem)

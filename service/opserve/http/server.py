@@ -6,7 +6,7 @@ import signal
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import uvicorn
 
@@ -15,13 +15,12 @@ from opserve.http.connection import Connection
 from opserve.http.endpoint import Service
 from opserve.problems import StartError
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Longer than clients and load balancers keep an idle connection, so they are the ones to close.
 KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, stop_signals: Sequence[signal.Signals]) -> None:
         settings = service.settings
         Connection.client_timeout = settings.client_timeout
         Connection.transfer_timeout = settings.transfer_timeout
@@ -47,6 +46,8 @@ class Server(uvicorn.Server):
             raise StartError(f"--tls-cert and --tls-key did not load: {error}") from None
         super().__init__(config)
         self._service = service
+        self._stop_signals = stop_signals
+        self._interruptions = 0
         self._give_up_at = float("inf")
         self._on_started: Callable[[], None] = lambda: None
 
@@ -60,18 +61,19 @@ class Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        for number in _SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+        for number in self._stop_signals:
+            asyncio.get_running_loop().add_signal_handler(number, self._drain, number)
         yield
 
-    def _drain(self) -> None:
-        """Wait for the calls in progress. A second signal stops the wait.
+    def _drain(self, number: signal.Signals) -> None:
+        """Wait for the calls in progress. A second SIGINT or SIGTERM stops the wait.
 
         The port stays open meanwhile, so that /readyz and new calls get a 503, not a reset.
         """
-        grace = 0 if self._service.is_draining else self._service.settings.shutdown_timeout
+        self._interruptions += number != signal.SIGHUP  # a closing terminal sends several
+        grace = 0 if self._interruptions > 1 else self._service.settings.shutdown_timeout
         self._service.is_draining = True
-        self._give_up_at = time.monotonic() + grace
+        self._give_up_at = min(self._give_up_at, time.monotonic() + grace)
 
     async def on_tick(self, counter: int) -> bool:
         is_drained = self._service.is_draining and not self._service.calls.used

@@ -31,7 +31,7 @@ class StateFolder:
         self.path = path.resolve()
         self.is_temporary = is_temporary
         self.path.mkdir(parents=True, exist_ok=True)
-        self._locks = os.open(self.path / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+        self._locks = os.open(self.path / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         if not self._try(fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX, _SERVICE):
             os.close(self._locks)
             raise StartError(
