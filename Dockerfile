@@ -33,9 +33,11 @@ RUN useradd --uid 10001 --user-group --home-dir /var/cache/opserve --no-create-h
 COPY --chmod=644 deploy/healthcheck.py /opt/healthcheck.py
 ENV PATH=/opt/opserve/bin:$PATH \
     OPSERVE_HOST=0.0.0.0 \
-    OPSERVE_CACHE_DIR=/var/cache/opserve/kernels
-# A volume stays writable under a read-only root.
-VOLUME /var/cache/opserve
+    OPSERVE_CACHE_DIR=/var/cache/opserve/kernels \
+    XDG_STATE_HOME=/var/lib
+# A volume stays writable under a read-only root. The state goes to /var/lib/opserve/PORT, except
+# on Ray, where OPSERVE_STATE_DIR would give each front end a folder that the others do not share.
+VOLUME /var/cache/opserve /var/lib/opserve
 # Numeric, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 8000

@@ -30,6 +30,10 @@ services:
       # These two choose the published address above, so inside they stay as they are.
       OPSERVE_HOST: 0.0.0.0
       OPSERVE_PORT: 8000
+      # With no keys, the server refuses to start unless this is loopback.
+      OPSERVE_PUBLISHED_HOST: ${OPSERVE_HOST:-127.0.0.1}
+      OPSERVE_ALLOW_ANONYMOUS: ${OPSERVE_ALLOW_ANONYMOUS:-}
+      OPSERVE_ALLOW_HOSTS: ${OPSERVE_ALLOW_HOSTS:-}
       OPSERVE_API_KEYS: ${OPSERVE_API_KEYS:-}
       OPSERVE_STATE_DIR: /var/lib/opserve
     volumes: ["kernel-cache:/var/cache/opserve", "state:/var/lib/opserve"]

@@ -59,6 +59,10 @@ x-front-end: &front-end
       exec opserve serve --ray-address=head:6379
   environment:
     <<: *ray-environment
+    # With no keys, a front end refuses to start unless nginx is published on loopback.
+    OPSERVE_PUBLISHED_HOST: ${OPSERVE_HOST:-127.0.0.1}
+    OPSERVE_ALLOW_ANONYMOUS: ${OPSERVE_ALLOW_ANONYMOUS:-}
+    OPSERVE_ALLOW_HOSTS: ${OPSERVE_ALLOW_HOSTS:-}
     OPSERVE_API_KEYS: ${OPSERVE_API_KEYS:-}
     OPSERVE_STATE_DIR: /var/lib/opserve
   volumes: ["state:/var/lib/opserve"]
@@ -79,7 +83,13 @@ services:
 
   worker:
     <<: *joining
-    command: ray start --block --address=head:6379
+    # Ray would round the limit below down, and so declare no CPU for a node with under one.
+    command:
+      - sh
+      - -c
+      - |
+        cores=$$(python -c 'from opserve_kernels.host import usable_cores; print(usable_cores())')
+        exec ray start --block --address=head:6379 --num-cpus=$$cores
     # These share one host, so each has a part of it, which Ray and opserve both respect.
     cpus: ${WORKER_CPUS:-1}
     deploy:

@@ -91,7 +91,9 @@ def _check_reach(settings: Settings, address: str) -> None:
         return
     danger = f"other machines can reach {address}, and there is no API key"
     if not settings.allow_anonymous:
-        raise StartError(f"{danger}; {_KEYS_OR_NOT} to let anyone call")
+        hint = "; a container whose port is published on loopback needs --published-host 127.0.0.1"
+        remedy = f"{_KEYS_OR_NOT} to let anyone call{'' if settings.published_host else hint}"
+        raise StartError(f"{danger}; {remedy}")
     logger.warning("%s, so anyone may call", danger)
 
 

@@ -131,6 +131,21 @@ def test_a_damaged_file_is_replaced(damage, compiled, tmp_path):
     assert len(compiled) == 2
 
 
+@pytest.mark.parametrize("other_user", ["owns it", "may write it"])
+def test_the_cache_is_private_and_another_users_file_is_not_run(
+    compiled, tmp_path, monkeypatch, other_user
+):
+    compiler.cached_cubin(TINY, "sm_90")
+    (file,) = tmp_path.rglob("*.kernel")
+    assert [path.stat().st_mode & 0o77 for path in (file, file.parent)] == [0, 0]
+    if other_user == "owns it":
+        monkeypatch.setattr(os, "geteuid", lambda: file.stat().st_uid + 1)
+    else:
+        file.chmod(0o666)
+    compiler.cached_cubin(TINY, "sm_90")
+    assert len(compiled) == 2
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(compiled, tmp_path):
     (tmp_path / "cuda").write_text("a file, which stops even root from making the folder")
     assert all(compiler.cached_cubin(TINY, "sm_90").startswith(b"\x7fELF") for _ in range(2))

@@ -13,9 +13,10 @@ import httpx
 import psutil
 import pytest
 
+from bench.private_cluster import isolated
 from opserve.settings import Settings
 from tests.packaging.certificate import make_certificate
-from tests.support.server import ROOT, clean_environment, wait_until
+from tests.support.server import OPSERVE, ROOT, clean_environment, wait_until
 
 GPU = ("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")
 MONITORING = ("--profile", "monitoring")
@@ -75,11 +76,35 @@ def test_settings_and_keys_reach_the_containers(services, tmp_path, shell, keys)
     resolved = services(*MONITORING, **shell)
     shared = {"OPSERVE_API_KEYS": keys, "OPSERVE_TLS_CERT": "/tls/cert.pem"}
     inside = {"OPSERVE_THREADS": "3", "OPSERVE_HOST": "0.0.0.0", "OPSERVE_PORT": "8000"}
-    inside["OPSERVE_STATE_DIR"] = "/var/lib/opserve"
+    inside |= {"OPSERVE_STATE_DIR": "/var/lib/opserve", "OPSERVE_PUBLISHED_HOST": "192.0.2.1"}
+    inside |= {"OPSERVE_ALLOW_ANONYMOUS": "", "OPSERVE_ALLOW_HOSTS": ""}
     assert resolved["opserve"]["environment"] == shared | inside
     assert published(resolved["opserve"]) == [("192.0.2.1", "8443", 8000)]
     assert resolved["prometheus"]["environment"] == shared
     assert published(resolved["prometheus"]) == [("127.0.0.1", "9090", 9090)]
+
+
+@pytest.mark.parametrize(
+    ("shell", "starts"),
+    [
+        ({}, True),
+        ({"OPSERVE_HOST": "0.0.0.0"}, False),
+        ({"OPSERVE_HOST": "0.0.0.0", "OPSERVE_API_KEYS": "a"}, True),
+        ({"OPSERVE_HOST": "0.0.0.0", "OPSERVE_ALLOW_ANONYMOUS": "true"}, True),
+    ],
+)
+def test_with_no_keys_only_a_port_on_loopback_is_served(services, tmp_path, shell, starts):
+    """The server gets the container's variables, in a network that has only loopback."""
+    variables = services(**shell)["opserve"]["environment"] | {"OPSERVE_STATE_DIR": str(tmp_path)}
+    command, environment = isolated([*OPSERVE, "serve"]), clean_environment(**variables)
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as server:
+        try:
+            line = next(line for line in server.stdout if not line.startswith("{"))
+        finally:
+            server.kill()
+    assert ("is serving" if starts else "--allow-anonymous") in line
 
 
 @pytest.mark.parametrize("is_guarded", [False, True], ids=["open", "key-and-tls"])

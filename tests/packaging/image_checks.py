@@ -22,13 +22,14 @@ from tests.support.server import wait_until
 URL = "http://127.0.0.1:8000"
 IS_GPU = os.environ["TARGET"] == "gpu"
 WITH_RAY = os.environ["WITH_RAY"] == "1"
+ON_LOOPBACK = {"OPSERVE_PUBLISHED_HOST": "127.0.0.1"}
 
 
 @pytest.fixture
 def run(tmp_path):
     with contextlib.ExitStack() as stack:
         yield lambda *command, **variables: stack.enter_context(
-            Container(tmp_path, *command, **variables)
+            Container(tmp_path, *command, **ON_LOOPBACK, **variables)
         )
 
 
@@ -36,7 +37,7 @@ class TestTheDefaultCommand:
     @pytest.fixture(scope="class")
     @staticmethod
     def container(tmp_path_factory):
-        with Container(tmp_path_factory.mktemp("container")) as started:
+        with Container(tmp_path_factory.mktemp("container"), **ON_LOOPBACK) as started:
             yield started
 
     def test_a_call_runs_on_llvm(self, container):
@@ -58,10 +59,15 @@ class TestTheDefaultCommand:
         result = container.check_health()
         assert result.returncode == 0, result.stderr
 
-    def test_it_listens_on_every_address_and_warns_of_no_key(self, container):
+    def test_it_listens_on_every_address_and_keeps_its_state_in_a_volume(self, container):
         addresses = {socket.laddr for socket in container.first_process.net_connections()}
         assert ("0.0.0.0", 8000) in addresses
-        assert "OPSERVE_API_KEYS" in container.log
+        assert "keeps its state in /var/lib/opserve/8000" in container.log
+
+    def test_with_no_keys_it_must_be_told_that_its_port_is_on_loopback(self, container):
+        result = container.execute("env", "-u", *ON_LOOPBACK, "opserve", "serve", "--port=0")
+        assert result.returncode == 2
+        assert "--published-host" in result.stderr
 
     def test_no_process_is_root(self, container):
         processes = container.runtime.children(recursive=True)
@@ -72,7 +78,7 @@ class TestTheDefaultCommand:
         found = container.execute("find", "/opt", "!", "-readable", "-o", "!", "-user", "root")
         assert (found.returncode, found.stdout) == (0, "")
 
-    def test_only_the_caches_can_be_written(self, container):
+    def test_only_the_volumes_can_be_written(self, container):
         assert "Read-only file system" in container.execute("touch", "/tmp/file").stderr
         variables = dict(entry.split("=", 1) for entry in image_config()["Env"])
         gpu_caches = ["CUPY_CACHE_DIR", "CUDA_CACHE_PATH"] if IS_GPU else []
@@ -114,7 +120,7 @@ cached_cubin("__global__ void fill(int *out) { *out = 1; }", "sm_90")
 
 
 def test_an_onnx_model_is_stored_in_a_volume_and_served(run):
-    run(OPSERVE_STATE_DIR="/var/cache/opserve/state")
+    run()
     assert_serves_an_onnx_model(URL)
 
 

@@ -56,5 +56,5 @@ def wanted_workers(
 
 
 def count(nodes: Sequence[Mapping[str, Any]], resource: str) -> dict[str, int]:
-    """How much of a resource each living node of `ray.nodes()` has."""
-    return {n["NodeID"]: int(n["Resources"].get(resource, 0)) for n in nodes if n["Alive"]}
+    """How much of a resource each living node of `ray.nodes()` has, rounded up."""
+    return {n["NodeID"]: math.ceil(n["Resources"].get(resource, 0)) for n in nodes if n["Alive"]}

@@ -27,6 +27,10 @@ START_SECONDS = 90
 REJOIN_SECONDS = 2
 FIND_SECONDS = 15  # longer than the keeper takes to give up on a silent worker
 _UNREACHABLE = "the Ray cluster's pool is unreachable just now"
+_NO_NODE = (
+    "no Ray node has a CPU or a GPU for a worker. Ray rounds a container's CPU limit down, so a "
+    "node with under one CPU needs `ray start --num-cpus=1`"
+)
 _UNKNOWN = (
     "workspace: contact with its worker was lost, so this change may or may not have been made"
 )
@@ -53,6 +57,7 @@ class RayPool(Pool):
         self._last_cluster: str | None = None
         self._failure: messages.NotJoined | None = None
         self._has_roster = False
+        self._has_no_node = False
         self._silent_ticks = 0
         self._remote: dict[str, RemoteWorker] = {}
         self._asked: dict[int, asyncio.Future[messages.KeeperReply | None]] = {}
@@ -84,6 +89,11 @@ class RayPool(Pool):
     def check_reachable(self) -> None:
         if not self._has_roster:
             raise ProblemError("unavailable", _UNREACHABLE)
+
+    def unavailable(self, device: str) -> ProblemError | None:
+        if self._has_roster and self._has_no_node:
+            return ProblemError("unavailable", _NO_NODE)
+        return super().unavailable(device)
 
     def check_device(self, device: str) -> None:
         """Refuse a device only if the pool is not set up for it, even while it has no worker."""
@@ -151,6 +161,11 @@ class RayPool(Pool):
         roster: list[messages.Status] = await self._ask("roster")
         self._current_relay()  # it may have died since it answered
         self._has_roster, self._silent_ticks = True, 0
+        # A worker that Ray has never placed fails with no reason.
+        has_no_node = all(s.state == "failed" and not s.hello and not s.reason for s in roster)
+        if has_no_node and not self._has_no_node:
+            logger.warning("calls get 503 for now: %s", _NO_NODE)
+        self._has_no_node = has_no_node
         for status in roster:
             if status.id not in self._remote:
                 self._remote[status.id] = RemoteWorker(

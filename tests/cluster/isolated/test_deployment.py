@@ -34,6 +34,11 @@ def test_compose_mounts_the_state_folder_at_one_path_on_every_node():
         assert SERVICES[name]["volumes"] == [f"state:{folder}"]
 
 
+def test_compose_tells_the_front_ends_where_nginx_is_published():
+    (port,) = SERVICES["nginx"]["ports"]
+    assert port.startswith(SERVICES["front-1"]["environment"]["OPSERVE_PUBLISHED_HOST"] + ":")
+
+
 @pytest.mark.parametrize("pod", PODS, ids=["head", "cpu", "gpu", "front-end"])
 def test_every_pod_has_the_token_and_the_network_policy_and_no_service_links(pod):
     (container,) = pod["spec"]["containers"]
@@ -49,7 +54,7 @@ def test_ray_knows_every_flag():
     """They are parsed, and nothing is started."""
     files = [FOLDER / "compose.yml", FOLDER / "kuberay.yml", ROOT / "docs/scaling.md"]
     lines = re.findall(r"ray start (--[^`\n]*)", "".join(file.read_text() for file in files))
-    commands = [shlex.split(line, comments=True) for line in lines]
+    commands = [shlex.split(line.replace("$$cores", "1"), comments=True) for line in lines]
     commands += [[f"--{k}={v}" for k, v in group["rayStartParams"].items()] for group in GROUPS]
     assert len(commands) > 8
     for flags in commands:

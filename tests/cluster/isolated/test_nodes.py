@@ -139,3 +139,17 @@ def test_a_new_front_end_replaces_a_keeper_that_hung_before_it_came(cluster):
     with front_end(cluster, "--cpu-workers", 1) as front:
         wait_for_readiness(front, 200)
     assert not keeper.is_running()
+
+
+def test_a_cluster_whose_nodes_have_no_whole_cpu_says_so(cluster):
+    """Ray declares no CPU for a container that is limited to under one."""
+    for node in cluster.nodes:
+        node.kill()
+    cluster.add_head(cpus=0)
+    with front_end(cluster) as front:
+        assert front.wait_for_log("--num-cpus=1")["level"] == "warning"
+        reply = front.http.post("/ops/gelu", json=GELU)
+        assert (outcome(reply), "--num-cpus=1" in reply.text) == (UNAVAILABLE, True)
+        cluster.add_node()
+        wait_for_readiness(front, 200)
+        assert front.http.post("/ops/gelu", json=GELU).status_code == 200

@@ -74,8 +74,10 @@ def cached_cubin(source: str, architecture: str) -> bytes:
     """Compile, or read from the cache. Each file starts with a digest, so damage is detected."""
     key = hashlib.sha256(repr((source, architecture, OPTIONS, nvrtc_version())).encode())
     path = cache_folder() / "cuda" / f"{key.hexdigest()}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        # This code will run beside callers' tensors, so no other user may have written it.
+        status = os.fstat(file.fileno())
+        stored = file.read() if status.st_uid == os.geteuid() and not status.st_mode & 0o22 else b""
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     cubin = compile_source(source, architecture, "CUBIN")
@@ -85,7 +87,7 @@ def cached_cubin(source: str, architecture: str) -> bytes:
 
 
 def _store(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".kernel", delete=False) as partial:
         partial.write(contents)
     Path(partial.name).replace(path)
