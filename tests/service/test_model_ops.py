@@ -125,12 +125,36 @@ def test_whole_numbers_that_float32_would_round_are_kept(client):
     assert client.gather([10, LONG], [1]).tolist() == [LONG]
     assert client.equal([LONG], [LONG - 1]).tolist() == [False]
     assert client.concat([[1], [2**63 - 1]]).tolist() == [1, 2**63 - 1]
-    assert client.maximum([LONG], [0.5]).dtype == client.add([LONG], [0]).dtype == "float32"
+    assert client.maximum([LONG], [0.5]).dtype == client.add([LONG], [0.5]).dtype == "float32"
     assert client.where([False], [1], -(10**9)).dtype == "float32"
     graph = Graph()
     graph.output(y=graph.reshape([[LONG]], shape=[1]))
     assert client.run(graph).outputs["y"].tolist() == [LONG]
     assert opserve_kernels.run("equal", {"x": [LONG], "y": LONG - 1})["out"].tolist() == [False]
+
+
+def test_every_op_reads_plain_lists_by_the_same_rules(client):
+    assert client.add([LONG], [0]).tolist() == client.multiply([LONG], [1]).tolist() == [LONG]
+    assert client.sum([LONG, 2]).item() == LONG + 2
+    assert client.argmax([LONG - 1, LONG]).item() == 1
+    with pytest.raises(InvalidRequestError, match=r"x: .* got bool"):
+        client.one_hot([True, False], num_classes=2)
+
+
+@pytest.mark.parametrize(
+    ("y", "dtype", "total"),
+    [
+        ([0], "int64", LONG),
+        ({"dtype": "int64", "data": [0]}, "int64", LONG),
+        ([0.5], "float32", 2**24),
+        ({"dtype": "float32", "data": [0]}, "float32", 2**24),
+    ],
+)
+def test_a_long_whole_number_in_a_graph_suits_the_input_beside_it(server, y, dtype, total):
+    node = {"op": "add", "inputs": {"x": "x", "y": "y"}, "outputs": {"out": "out"}}
+    graph = {"inputs": {"x": [LONG], "y": y}, "nodes": [node], "outputs": ["out"]}
+    out = server.http.post("/graph", json=graph).json()["outputs"]["out"]
+    assert (out["dtype"], out["data"]) == (dtype, [total])
 
 
 def test_lists_that_would_be_misread_are_refused(client):

@@ -18,8 +18,6 @@ from opserve_kernels.ops.bounds import BoundRule
 from opserve_kernels.ops.list_kinds import ListKind
 
 Lowering = Callable[..., Tensor | tuple[Tensor, ...] | dict[str, Tensor]]
-# These ops predate integer arithmetic, and keep their old dtype for plain lists.
-_KEEP_LIST_DTYPES = {"add", "multiply", "sum", "argmax", "one_hot"}
 
 # Paddle's legacy names, and the names each may stand for.
 _LEGACY_NAMES = {
@@ -149,10 +147,10 @@ class Op:
     def default_dtype(self, name: str, typed: Mapping[str, str], kind: ListKind = "float") -> str:
         """The dtype of an input that came as a bare list, given the other inputs' dtypes. A list
         that would be misread gets a dtype that the op refuses."""
-        declared, is_old = self.input(name), self.name in _KEEP_LIST_DTYPES
+        declared = self.input(name)
         takes_bool, takes_int = "bool" in declared.dtypes, "int64" in declared.dtypes
         if not declared.is_float:
-            if kind == "bool" and takes_int and not (is_old or declared.list_dtype):
+            if kind == "bool" and takes_int and not declared.list_dtype:
                 return "bool"  # as indices, a mask would pick rows 0 and 1
             return declared.usual_dtype
         if self.reads_lists_exactly:
@@ -166,7 +164,7 @@ class Op:
             for other, dtype in typed.items()
             if self.input(other).is_float and dtype in declared.dtypes
         )
-        is_exact = kind == "long" and takes_int and not is_old
+        is_exact = kind == "long" and takes_int
         return declared.list_dtype or next(shared, "int64" if is_exact else declared.usual_dtype)
 
     def list_dtypes(

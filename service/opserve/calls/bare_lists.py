@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from opserve_client.wire.message import BareList
+from opserve_kernels.dtypes import FLOATS
 from opserve_kernels.graph.model import GRAD_SUFFIX, Graph
 from opserve_kernels.ops.list_kinds import ListKind, kind_of_whole
 from opserve_kernels.ops.record import Op
@@ -26,8 +27,8 @@ def bare_dtypes(
     ops: Registry, graph: Graph, bare: Mapping[str, BareList], typed: Mapping[str, str]
 ) -> dict[str, str]:
     """A dtype for each plain list. In a single op, lists follow the `typed` inputs' dtypes."""
+    kinds = {name: kind_of(numbers) for name, numbers in bare.items()}
     if graph.is_single_op:
-        kinds = {name: kind_of(numbers) for name, numbers in bare.items()}
         return ops[graph.nodes[0].op].list_dtypes(kinds, typed)
     readers: dict[str, list[tuple[Op, str]]] = {name: [] for name in bare}
     seen = {*graph.wanted, graph.backward, f"{graph.backward}{GRAD_SUFFIX}"}
@@ -37,10 +38,27 @@ def bare_dtypes(
                 readers[value].append((ops[node.op], port))
             else:
                 seen.add(value)
+    if "long" in kinds.values():
+        kinds |= _agreed_kinds(ops, graph, kinds, typed)
     return {
-        name: _dtype_in_graph(kind_of(numbers), readers[name], {name, name + GRAD_SUFFIX} & seen)
-        for name, numbers in bare.items()
+        name: _dtype_in_graph(kind, readers[name], {name, name + GRAD_SUFFIX} & seen)
+        for name, kind in kinds.items()
     }
+
+
+def _agreed_kinds(
+    ops: Registry, graph: Graph, kinds: Mapping[str, ListKind], typed: Mapping[str, str]
+) -> dict[str, ListKind]:
+    """As in a single op, the lists beside a long whole number are read as it is: as integers,
+    unless the node has floats too."""
+    agreed: dict[str, ListKind] = {}
+    for node in graph.nodes:
+        data = [value for port, value in node.inputs if ops[node.op].input(port).is_float]
+        if any(kinds.get(value) == "long" for value in data) and not ops[node.op].mixes_dtypes:
+            has_floats = any(kinds.get(v) == "float" or typed.get(v) in FLOATS for v in data)
+            lists = (value for value in data if kinds.get(value, "bool") != "bool")
+            agreed |= dict.fromkeys(lists, "float" if has_floats else "long")
+    return agreed
 
 
 def _dtype_in_graph(kind: ListKind, readers: list[tuple[Op, str]], other_uses: set[str]) -> str:
