@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from opserve.store.snapshot import Snapshot
+from opserve_kernels.graph.samples import example_inputs
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
@@ -75,6 +76,8 @@ def describe(op: Op, ops: Registry) -> OpInfo:
     ]
     data = [i for i in inputs if op.inputs[i.name].is_float] or inputs
     gradient = ops.get(f"{op.name}_grad")
+    is_stored = ops.is_model((op.derived_from or op).name)
+    example = example_inputs(op) if is_stored else op.example_inputs
     return OpInfo(
         name=op.name,
         summary=summary,
@@ -85,7 +88,7 @@ def describe(op: Op, ops: Registry) -> OpInfo:
         outputs=list(op.outputs),
         dtypes=data[0].dtypes if data else [],
         gradient=gradient.name if gradient and gradient is ops.gradient_of(op.name) else None,
-        example={"inputs": dict(op.example_inputs), "attrs": dict(op.example_attrs)},
+        example={"inputs": dict(example), "attrs": dict(op.example_attrs)},
     )
 
 

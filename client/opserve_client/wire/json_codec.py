@@ -54,13 +54,24 @@ def decode_document(fields: dict[str, Any], key: str, memory: Memory) -> Message
         raise WireError(f"{key}: expected an object that maps names to tensors, got {got}")
     check_tensor_count(key, len(given))
     tensors: dict[str, Tensor] = {}
-    items, forms = 0, set()
+    items, filled, forms = 0, 0, set()
     for name, value in given.items():
         subject, value = label(name), _from_typed_array(value)
         if isinstance(value, dict) and "ref" in value:
             tensors[name] = _reference(subject, value)
             continue
         dtype, shape, data = _members(subject, value)
+        if isinstance(value, dict) and "fill" in value:
+            number = lists.flatten(subject, data)
+            if dtype is None or shape is None or number.shape or "data" in value:
+                raise WireError(
+                    f"{subject}: expected fill as one number, with dtype and shape only"
+                )
+            filled += math.prod(shape) * DTYPES[dtype].itemsize
+            memory.check_expanded(filled)
+            tensors[name] = array = memory.empty(dtype, shape)
+            array[...] = lists.to_array(subject, number, dtype, memory)
+            continue
         is_base64 = isinstance(value, dict) and _is_base64(data)
         forms.add(is_base64)
         if is_base64:
@@ -90,13 +101,14 @@ def _reference(name: str, value: dict[str, Any]) -> Ref:
 def _members(name: str, value: Any) -> tuple[str | None, Shape | None, Any]:
     if not isinstance(value, dict):
         return None, None, value
-    if unknown := [key for key in value if key not in ("dtype", "shape", "data")]:
+    if unknown := [key for key in value if key not in ("dtype", "shape", "data", "fill")]:
         raise WireError(
             f"{name}: unknown field {quote(unknown[0])}; expected dtype, shape and data, or ref"
         )
-    if "data" not in value:
+    if "data" not in value and "fill" not in value:
         raise WireError(f"{name}: expected the field data, got only {quote(list(value))}")
-    dtype, shape, data = value.get("dtype"), value.get("shape"), _from_typed_array(value["data"])
+    dtype, shape = value.get("dtype"), value.get("shape")
+    data = _from_typed_array(value.get("data", value.get("fill")))
     if dtype is not None:
         spelt = dtype.strip().lower() if isinstance(dtype, str) else ""
         if (known := _SHORT_NAMES.get(spelt, spelt)) not in DTYPES:

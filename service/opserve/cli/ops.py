@@ -58,6 +58,8 @@ def _page(info: OpInfo) -> str:
     ]
     inputs += [("x2, ...", "as x1")] * info.variadic
     given = {**info.example["inputs"], **info.example["attrs"]}
+    # A tensor that is too long to type is shown as a file.
+    given = {n: f"{n}.npy" if isinstance(value, dict) else value for n, value in given.items()}
     words = (f"{name}={shlex.quote(_typed(value))}" for name, value in given.items())
     parts = [
         f"{info.name}: {info.summary}",

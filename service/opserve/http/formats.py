@@ -73,6 +73,7 @@ class _BriefMemory(Memory):
 
     def __init__(self, arena: Arena) -> None:
         self.max_body_bytes, self.max_list_items = arena.max_body_bytes, arena.max_list_items
+        self.max_field_values = arena.max_field_values
         self._arena = arena
         self._left = 16 * LONG_BODY
 
@@ -93,19 +94,18 @@ class _BriefMemory(Memory):
 async def decode(
     body: memoryview, media_type: str, arena: Arena, columns: Collection[str] | None = None
 ) -> Message:
-    if media_type == JSON:
-        is_long = len(body) > LONG_BODY
-        return await run_work(
-            arena, lambda: json_codec.decode(body, "inputs", arena), is_long=is_long
-        )
-    if len(body) <= LONG_BODY or (columns is None and arrow_decode.is_known(body)):
+    def decoded(memory: Memory) -> Message:
+        if media_type == JSON:
+            return json_codec.decode(body, "inputs", memory)
+        return arrow_decode.decode(body, "inputs", memory, columns)
+
+    is_arrow = media_type != JSON
+    if len(body) <= LONG_BODY or (is_arrow and columns is None and arrow_decode.is_known(body)):
         try:
-            return arrow_decode.decode(body, "inputs", _BriefMemory(arena), columns)
+            return decoded(_BriefMemory(arena))
         except _TooLongError:
             pass
-    return await run_work(
-        arena, lambda: arrow_decode.decode(body, "inputs", arena, columns), is_long=True
-    )
+    return await run_work(arena, lambda: decoded(arena), is_long=True)
 
 
 def reserve_for_lists(specs: Collection[Spec], arena: Arena) -> None:
