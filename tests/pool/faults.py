@@ -83,10 +83,15 @@ def products(tag, count, side=1024, **fields):
     return {"inputs": inputs, "nodes": nodes, "outputs": ["out"], **fields}
 
 
+def endless_products(tag, **fields):
+    """As much work as one call may ask for, which is over a minute's on one core."""
+    return products(tag, 60, 4096, **fields)
+
+
 @contextmanager
-def abandoned(server, graph):
+def abandoned(server, graph, key=None):
     """Send a call, and hang up when the block ends."""
-    body, key = json.dumps(graph).encode(), server.http.headers["authorization"]
+    body, key = json.dumps(graph).encode(), key or server.http.headers.get("authorization", "")
     head = f"POST /graph HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\nContent-Length: {len(body)}"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"{head}\r\n\r\n".encode() + body)

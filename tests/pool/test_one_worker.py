@@ -1,11 +1,20 @@
 """Queueing, giving up, and a pool with no worker left."""
 
+import contextlib
 import os
 import signal
 
 import pytest
 
-from tests.pool.faults import abandoned, outcome, products, ready_pids, tagged, wait_for_jobs
+from tests.pool.faults import (
+    abandoned,
+    endless_products,
+    outcome,
+    products,
+    ready_pids,
+    tagged,
+    wait_for_jobs,
+)
 from tests.support.server import wait_until
 
 WORKERS = 1
@@ -53,24 +62,32 @@ def test_a_graph_stops_at_its_next_step(pool, pids, faults, make_workspace, how)
     assert ready_pids(pool, 1) == pids
 
 
-def test_a_small_call_overtakes_a_flood_of_large_ones(pool, faults, begin, blocked):
-    calls = [begin(products("large", 4, 256)) for _ in range(10)]
-    wait_for_jobs(pool, 12)
-    calls += [begin(tagged("small")) for _ in range(3)]
-    wait_for_jobs(pool, 15)
-    blocked()
-    assert {call.result().status_code for call in calls} == {200}
-    assert [tag for tag in faults.order() if tag != "block"] == ["small"] * 3 + ["large"] * 10
+@pytest.fixture
+def flood(pool, faults):
+    """One key's three calls, of which the first is running and none ends before the test does."""
+    with contextlib.ExitStack() as calls:
+        for _ in range(3):
+            calls.enter_context(abandoned(pool, endless_products("flood")))
+        faults.wait_for_start("flood")
+        wait_for_jobs(pool, 3)
+        yield
 
 
-def test_one_key_cannot_starve_another(pool, faults, begin, blocked):
-    calls = [begin(products("greedy", 4, 256)) for _ in range(10)]
-    wait_for_jobs(pool, 12)
-    calls += [begin(products("modest", 4, 256), headers={"authorization": "Bearer second"})]
-    wait_for_jobs(pool, 13)
-    blocked()
-    assert {call.result().status_code for call in calls} == {200}
-    assert faults.order().index("modest") <= 3
+@pytest.mark.usefixtures("flood")
+def test_a_small_call_overtakes_a_flood_of_large_ones(pool, faults):
+    for _ in range(3):
+        assert pool.http.post("/graph", json=tagged("small")).status_code == 200
+    assert faults.order() == ["flood"] + ["small"] * 3
+    assert pool.metric("opserve_queued_jobs") == 3
+
+
+@pytest.mark.usefixtures("flood")
+def test_one_key_cannot_starve_another(pool, faults):
+    """Its call is as large as those of the flood, and came last."""
+    with abandoned(pool, endless_products("modest"), "Bearer second"):
+        faults.wait_for_start("modest")
+        assert faults.order() == ["flood", "modest"]
+        assert pool.metric("opserve_queued_jobs") == 4
 
 
 def test_a_workspace_whose_maker_gave_up_is_not_left_behind(pool, pids, faults, begin):

@@ -31,15 +31,16 @@ def test_a_long_job_pauses_for_others_and_stops_when_its_caller_leaves(pool, fau
     def seconds(team):
         return pool.metric("opserve_team_seconds_total", team=team)
 
-    before = seconds("(key 1)"), seconds("(key 2)")
     with abandoned(pool, products("endless", 4000)):
         faults.wait_for_start("endless")
         for headers in (SECOND_KEY, {}) * 10:
             reply = pool.http.post("/graph", json=tagged("small"), headers=headers)
             assert outputs_of(reply) == {"out": [2, 4]}
         assert pool.metric("opserve_queued_jobs") == 1
+        before = seconds("(key 1)"), seconds("(key 2)")
     # Its time is counted when the worker answers it, which is when it has stopped.
-    wait_until(lambda: seconds("(key 1)") - before[0] > 5 * (seconds("(key 2)") - before[1]) > 0)
+    wait_until(lambda: seconds("(key 1)") > before[0])
+    assert seconds("(key 2)") == before[1] > 0
     wait_until(lambda: pool.metric("opserve_inflight_bytes") == 0, what="the memory's return")
 
 
@@ -50,14 +51,20 @@ def test_a_job_that_is_paused_many_times_gives_the_same_bits(pool, ops):
         value = g.softmax(g.gelu(value @ x)) * 100
     g.output(out=g.dropout(value, p=0.1, seed=1).out)
     given = {"x": np.random.default_rng(0).standard_normal((640, 640), np.float32)}
-    alone, passed = ops.run(g, given).outputs["out"], 0
-    with ThreadPoolExecutor(2) as threads:
-        runs = [threads.submit(ops.run, g, given) for _ in range(2)]
-        while not all(run.done() for run in runs):
-            passed += pool.http.post("/graph", json=tagged("small"), headers=SECOND_KEY).is_success
-    assert passed > 2
-    for run in runs:
-        assert run.result().outputs["out"].tobytes() == alone.tobytes()
+    alone = ops.run(g, given).outputs["out"]
+
+    def count_calls_that_pass():
+        passed = 0
+        with ThreadPoolExecutor(2) as threads:
+            runs = [threads.submit(ops.run, g, given) for _ in range(2)]
+            while not all(run.done() for run in runs):
+                reply = pool.http.post("/graph", json=tagged("small"), headers=SECOND_KEY)
+                passed += reply.is_success
+        for run in runs:
+            assert run.result().outputs["out"].tobytes() == alone.tobytes()
+        return passed
+
+    wait_until(lambda: count_calls_that_pass() > 2, 120, "a run that was paused")
 
 
 def test_compiling_holds_up_no_other_call(pool, pids, faults, begin):

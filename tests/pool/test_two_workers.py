@@ -142,7 +142,7 @@ def test_the_workspace_limit_holds_across_workers(pool, pids, make_workspace):
 
     pool.http.delete(f"/workspaces/{made.pop()}")
     make_workspace(ttl=0.001)
-    wait_until(lambda: pool.metric("opserve_workspaces") == 3, what="expiry")
+    wait_until(lambda: len(pool.http.get("/workspaces").json()["workspaces"]) == 3, what="expiry")
     made.append(make_workspace())
     assert is_full()
 

@@ -1,11 +1,15 @@
 """A workspace driven by plain HTTP."""
 
+import contextlib
+
+from tests.pool.faults import abandoned, endless_products, wait_for_jobs
+
 ADD_ONE = {"op": "scale", "inputs": {"x": "w"}, "attrs": {"bias": 1}, "outputs": {"out": "next"}}
 
 
 class Space:
     def __init__(self, server, **fields):
-        self.http = server.http
+        self.server, self.http = server, server.http
         response = self.http.post("/workspaces", json=fields)
         assert response.status_code == 201, response.text
         self.made = response.json()
@@ -20,6 +24,14 @@ class Space:
 
     def version(self):
         return self.http.get(self.path).json()["version"]
+
+    @contextlib.contextmanager
+    def busy(self):
+        """Every call that uses it waits until this block ends, behind a change that never does."""
+        wait_for_jobs(self.server, 0)
+        with abandoned(self.server, endless_products("x", workspace=self.id, keep={"w": "out"})):
+            wait_for_jobs(self.server, 1)
+            yield
 
     def step(self, headers=None, **fields):
         graph = {"workspace": self.id, "nodes": [ADD_ONE], "outputs": [], "keep": {"w": "next"}}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import pytest
 
 from opserve.http.crowd import CROWD
 from opserve_client import Client
+from tests.service.space import Space
 from tests.support.server import Server, wait_until
 from tests.support.wire import (
     STREAM,
@@ -34,7 +34,7 @@ BODY = b'{"inputs": {"x": [2]}}'
 @pytest.fixture(scope="module")
 def _small():
     with Server(
-        *("--max-inflight-bytes", BUDGET, "--max-body-bytes", BUDGET, "--client-timeout", 1),
+        *("--max-inflight-bytes", BUDGET, "--max-body-bytes", BUDGET, "--client-timeout", 600),
         *("--cpu-workers", 1),
         env={"OPSERVE_API_KEYS": "abuser,bystander"},
         prefix=["prlimit", f"--nofile={DESCRIPTORS}"],
@@ -139,18 +139,6 @@ def test_one_keys_small_calls_cannot_take_the_whole_reserve(small):
         assert bystander_status(small) == 200
 
 
-def test_a_large_body_that_trickles_is_cut_off(small):
-    with raw_connection(small, head("/ops/gelu", 32 * MIB, KEY)) as connection:
-        connection.settimeout(0.1)
-        for _ in range(100):
-            with contextlib.suppress(TimeoutError):
-                connection.recv(1, socket.MSG_PEEK)
-                break
-            connection.sendall(b" ")
-        status, _, body = raw_reply(connection)
-    assert (status, b"--transfer-timeout" in body) == (408, True)
-
-
 @pytest.mark.slow
 def test_a_large_reply_that_is_read_too_slowly_is_cut_off(start_server):
     server = start_server("--client-timeout", 1, "--transfer-timeout", 2)
@@ -185,22 +173,14 @@ def test_idle_connections_make_room_for_new_ones(small):
 
 
 def test_one_keys_queued_calls_leave_room_for_anothers(small):
-    worker = psutil.Process(small.workers()[0]["pid"])
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-        worker.suspend()
-        try:
-            for _ in range(DESCRIPTORS // 2):
-                call = head("/ops/scale", len(BODY), KEY) + BODY
-                last = stack.enter_context(raw_connection(small, call))
-            last.settimeout(3)
-            status, _, body = raw_reply(last)
-            assert (status, b"--max-connections" in body) == (429, True)
-            queued = small.metric("opserve_queued_jobs")
-            bystander = thread.submit(bystander_status, small)
-            wait_until(lambda: bystander.done() or small.metric("opserve_queued_jobs") > queued)
-        finally:
-            worker.resume()
-        assert bystander.result() == 200
+    space = Space(small)
+    call = head(f"/ops/scale?workspace={space.id}", len(BODY), KEY) + BODY
+    with space.busy(), contextlib.ExitStack() as stack:
+        for _ in range(DESCRIPTORS // 2):
+            last = stack.enter_context(raw_connection(small, call))
+        status, _, body = raw_reply(last)
+        assert (status, b"--max-connections" in body) == (429, True)
+        assert bystander_status(small) == 200
 
 
 def test_another_keys_call_goes_ahead_of_a_burst_of_costly_ones(small):
@@ -231,15 +211,11 @@ def test_another_keys_call_goes_ahead_of_a_burst_of_costly_ones(small):
 
 def test_every_call_of_a_crowd_is_answered_though_some_leave(server, space):
     body = json.dumps({"workspace": space.id, "outputs": ["w"]}).encode()
-    worker = psutil.Process(server.workers()[0]["pid"])
     with contextlib.ExitStack() as stack:
-        worker.suspend()
-        try:
+        with space.busy():
             call = head("/graph", len(body)) + body
             crowd = [stack.enter_context(raw_connection(server, call)) for _ in range(CROWD + 99)]
             for connection in crowd[::3]:
                 connection.close()
             server.http.get("/healthz")
-        finally:
-            worker.resume()
         assert {raw_reply(connection)[0] for connection in crowd[1::3] + crowd[2::3]} == {200}

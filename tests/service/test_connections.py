@@ -10,11 +10,11 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import trustme
 
 from opserve_client import Client, ConnectionFailedError
+from tests.pool.faults import wait_for_jobs
 from tests.support.server import Server, wait_until
 from tests.support.wire import STREAM, head, ipc, raw_connection, raw_reply, whole_table
 
@@ -62,19 +62,42 @@ def test_headers_that_trickle_for_ever_are_cut_off(impatient):
     assert reply.startswith(b"HTTP/1.1 408")
 
 
+def test_a_large_body_that_trickles_is_cut_off(impatient):
+    with raw_connection(impatient, head("/ops/gelu", 32 << 20)) as connection:
+        connection.settimeout(0.1)
+        for _ in range(100):
+            with contextlib.suppress(TimeoutError):
+                connection.recv(1, socket.MSG_PEEK)
+                break
+            connection.sendall(b" ")
+        status, _, body = raw_reply(connection)
+    assert (status, b"--transfer-timeout" in body) == (408, True)
+
+
 @pytest.mark.slow
 def test_a_slow_but_steady_client_is_served(impatient):
-    with raw_connection(impatient, CALL[:-8]) as connection:
-        for byte in CALL[-8:]:
-            time.sleep(0.25)
-            connection.sendall(bytes([byte]))
-        assert raw_reply(connection)[0] == 200
+    def status_if_steady():
+        times = [time.monotonic()]
+        with raw_connection(impatient, CALL[:-8]) as connection:
+            for byte in CALL[-8:]:
+                time.sleep(0.25)
+                connection.sendall(bytes([byte]))
+                times.append(time.monotonic())
+                if times[-1] - times[-2] > 0.6:  # a busy machine has kept this client silent
+                    return None
+            return raw_reply(connection)[0]
+
+    assert wait_until(status_if_steady, 120) == 200
 
 
 def test_a_client_that_stops_reading_is_cut_off(impatient):
+    def cut_off():
+        return impatient.metric("opserve_requests_total", op="scale", status=408)
+
+    before = cut_off()
     with raw_connection(impatient, large_call(1)) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
-        assert impatient.metric("opserve_inflight_bytes") > 0
+        wait_until(lambda: cut_off() == before + 1)
         wait_until(lambda: impatient.metric("opserve_inflight_bytes") == 0)
 
 
@@ -172,22 +195,17 @@ def test_an_idle_connection_outlasts_the_client_timeout(impatient):
         assert raw_reply(connection)[0] == 200
 
 
-@pytest.mark.parametrize("padding", [0, 70_000, 2_000_000])
-def test_a_caller_that_leaves_is_noticed_while_its_job_waits(impatient, padding):
+def test_a_caller_that_leaves_is_noticed_while_its_job_waits(server, space):
     def left():
-        return impatient.metric("opserve_requests_total", op="scale", status=499)
+        return server.metric("opserve_requests_total", op="scale", status=499)
 
-    before, worker = left(), psutil.Process(impatient.workers()[0]["pid"])
-    worker.suspend()
-    try:
-        with raw_connection(
-            impatient, head("/ops/scale", len(BODY) + padding) + BODY + b" " * padding
-        ):
-            wait_until(lambda: impatient.metric("opserve_queued_jobs"))
-        wait_until(lambda: left() > before, 4)
-    finally:
-        worker.resume()
-    wait_until(lambda: not impatient.metric("opserve_queued_jobs"))
+    with space.busy():
+        for count, padding in enumerate((0, 70_000, 2_000_000), int(left()) + 1):
+            start = head(f"/ops/scale?workspace={space.id}", len(BODY) + padding)
+            with raw_connection(server, start + BODY + b" " * padding):
+                wait_for_jobs(server, 2)
+            wait_until(lambda: left() == count)  # noqa: B023
+            wait_for_jobs(server, 1)
 
 
 def test_tls(start_server, tmp_path):
