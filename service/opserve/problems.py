@@ -23,6 +23,7 @@ STATUSES = {
     "not_a_number": 422,
     "overloaded": 429,
     "internal": 500,
+    "not_durable": 500,
     "unavailable": 503,
     "deadline_exceeded": 504,
     "out_of_memory": 507,
@@ -72,3 +73,7 @@ def too_large(
 
 class StartError(Exception):
     """The service cannot start. The message says why, in one line."""
+
+
+class UnsavedError(Exception):
+    """A stop could not save everything. The message says what, in one line."""
