@@ -15,6 +15,7 @@ from opserve_client._graph import Graph
 from opserve_client._graph_requests import GraphRun, Shapes
 from opserve_client._protocol import (
     Ask,
+    Attempts,
     Flow,
     Response,
     Session,
@@ -68,9 +69,10 @@ def describe_all(session: Session) -> Flow[list[dict[str, Any]]]:
     return list(read_json((yield from session.send(Ask("GET", "/workspaces"))))["workspaces"])
 
 
-def _restoring(path: str) -> Ask:
+def _restoring(path: str, if_version: int | None = None) -> Ask:
     """A restore. It is never retried, since that might undo another caller's later change."""
-    return Ask("POST", f"{path}/restore", can_repeat=False)
+    query = {} if if_version is None else {"if_version": if_version}
+    return Ask("POST", f"{path}/restore", query, can_repeat=False)
 
 
 class WorkspaceFlows:
@@ -81,6 +83,16 @@ class WorkspaceFlows:
         self.is_owned = is_owned
         self._session = session
         self._path = f"/workspaces/{self.id}"
+        self._is_gone = False  # as last heard
+
+    def _send(self, ask: Ask, attempts: Attempts | None = None) -> Flow[Response]:
+        try:
+            response = yield from self._session.send(ask, attempts)
+        except errors.WorkspaceGoneError:
+            self._is_gone = True
+            raise
+        self._is_gone = False
+        return response
 
     def _change(self, ask: Ask, if_version: int | None) -> Flow[Response | None]:
         """Send a change with the version that it applies to, so a retry cannot apply it twice.
@@ -92,7 +104,7 @@ class WorkspaceFlows:
             version = self.version if if_version is None else if_version
             try:
                 versioned = ask._replace(query={**ask.query, "if_version": version})
-                response = yield from self._session.send(versioned, attempts)
+                response = yield from self._send(versioned, attempts)
             except errors.VersionConflictError as conflict:
                 if conflict.op:
                     raise
@@ -113,11 +125,14 @@ class WorkspaceFlows:
     def checkpoint(self) -> Flow[dict[str, Any]]:
         return self._described_by(Ask("POST", f"{self._path}/checkpoint"))
 
-    def restore(self) -> Flow[dict[str, Any]]:
-        return self._described_by(_restoring(self._path))
+    def restore(self, if_version: int | None) -> Flow[dict[str, Any]]:
+        """Versions repeat after a loss, so one from before it could match another caller's work."""
+        if if_version is None and not self._is_gone:
+            if_version = self.version
+        return self._described_by(_restoring(self._path, if_version))
 
     def _described_by(self, ask: Ask) -> Flow[dict[str, Any]]:
-        description: dict[str, Any] = read_json((yield from self._session.send(ask)))
+        description: dict[str, Any] = read_json((yield from self._send(ask)))
         self.device, self.version = description["device"], description["version"]
         return description
 
@@ -150,7 +165,7 @@ class WorkspaceFlows:
                 return first | (yield from self.fetch(names[half:], self.version))
             query["names"] = ",".join(names)
         ask = Ask("GET", f"{self._path}/tensors", query)
-        tensors, fields = read_tensors((yield from _missing_as_key_error(self._session.send(ask))))
+        tensors, fields = read_tensors((yield from _missing_as_key_error(self._send(ask))))
         self.version = fields["version"]
         return tensors
 
@@ -168,7 +183,7 @@ class WorkspaceFlows:
             response = yield from self._change(ask, if_version)
         else:
             ask = run.ask(self._session, timeout, workspace=self.id, if_version=if_version)
-            response = yield from self._session.send(ask)
+            response = yield from self._send(ask)
         if response is None:
             detail = f"the run was applied, as version {self.version}, but its outputs were lost"
             raise errors.ConnectionFailedError(detail, "reply_lost")
@@ -188,7 +203,23 @@ class WorkspaceFlows:
 
     def close(self) -> Flow[None]:
         with contextlib.suppress(errors.WorkspaceGoneError):
-            yield from self._session.send(Ask("DELETE", self._path))
+            yield from self._send(Ask("DELETE", self._path))
+
+    def leave(self, failure: BaseException | None) -> Flow[None]:
+        """End a `with` block. Only the service knows of every checkpoint, so it does the check."""
+        if not self.is_owned:
+            return
+        if failure is None:
+            yield from self.close()
+            return
+        try:
+            yield from self._send(Ask("DELETE", self._path, {"unless_checkpoint": "true"}))
+        except errors.OpserveError as error:  # which must not hide the failure
+            if error.code == "has_checkpoint":
+                failure.add_note(
+                    "The workspace has a checkpoint, and so was kept. To go on, use "
+                    f"open_workspace({self.id!r}, restore=True)."
+                )
 
 
 def _missing_as_key_error(flow: Flow[Any]) -> Flow[Any]:

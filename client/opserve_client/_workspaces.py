@@ -1,12 +1,10 @@
 """Named tensors that stay on a worker's device between calls."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 from opserve_client import _saving
-from opserve_client._errors import OpserveError
 from opserve_client._graph import Graph
 from opserve_client._graph_requests import GraphRun, Shapes
 from opserve_client._transport import AsyncTransport, Transport
@@ -36,10 +34,6 @@ class _Handle:
         """One of its tensors as an input to an op method, so that it need not be sent."""
         return Stored(self.id, name)
 
-    def _closing_errors(self, failure: object) -> contextlib.suppress:
-        """Handle errors from closing, without hiding an error that ended the `with` block."""
-        return contextlib.suppress(*([OpserveError] if failure else []))
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.device}, version {self.version}>"
 
@@ -47,7 +41,8 @@ class _Handle:
 class Workspace(_Handle, MutableMapping[str, Array]):
     """A mapping from names to arrays, each access to which is a request. From `Client.workspace`.
 
-    Leaving its `with` block deletes it, unless it was opened by id.
+    Leaving its `with` block deletes it, unless it was opened by id, or it has a checkpoint and the
+    block ended by an exception.
     """
 
     __eq__ = object.__eq__
@@ -142,21 +137,20 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         `checkpoint_version`."""
         return self._run(self._flows.checkpoint())
 
-    def restore(self) -> dict[str, Any]:
-        """Bring back the last checkpoint, after the workspace was lost. Returns as `checkpoint`."""
-        return self._run(self._flows.restore())
+    def restore(self, *, if_version: int | None = None) -> dict[str, Any]:
+        """Go back to the last checkpoint. A workspace that is not lost must be at `if_version`, by
+        default the `version` last heard. Returns as `checkpoint`."""
+        return self._run(self._flows.restore(if_version))
 
     def close(self) -> None:
-        """Delete the workspace."""
+        """Delete the workspace, and any checkpoint."""
         self._run(self._flows.close())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        if self._flows.is_owned:
-            with self._closing_errors(failure):
-                self.close()
+    def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
+        self._run(self._flows.leave(failure))
 
 
 class AsyncWorkspace(_Handle):
@@ -221,8 +215,8 @@ class AsyncWorkspace(_Handle):
     async def checkpoint(self) -> dict[str, Any]:
         return await self._run(self._flows.checkpoint())
 
-    async def restore(self) -> dict[str, Any]:
-        return await self._run(self._flows.restore())
+    async def restore(self, *, if_version: int | None = None) -> dict[str, Any]:
+        return await self._run(self._flows.restore(if_version))
 
     async def close(self) -> None:
         await self._run(self._flows.close())
@@ -230,7 +224,7 @@ class AsyncWorkspace(_Handle):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, failure: object, *_: object) -> None:
-        if self._flows.is_owned:
-            with self._closing_errors(failure):
-                await self.close()
+    async def __aexit__(
+        self, _kind: object, failure: BaseException | None, _traceback: object
+    ) -> None:
+        await self._run(self._flows.leave(failure))

@@ -15,6 +15,7 @@ STATUSES = {
     "method_not_allowed": 405,
     "slow_client": 408,
     "name_taken": 409,
+    "has_checkpoint": 409,
     "version_conflict": 409,
     "workspace_lost": 410,
     "too_large": 413,

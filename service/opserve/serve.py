@@ -148,8 +148,8 @@ async def _serve(
             await store.start()
             await service.onnx_readers.put_named_files(store, memory)
             await starting
-            await service.workspaces.homes.sweep()
-            background.append(asyncio.create_task(service.workspaces.homes.keep_sweeping()))
+            await service.workspaces.sweeper.sweep()
+            background.append(asyncio.create_task(service.workspaces.sweeper.keep_sweeping()))
             gc.freeze()  # the objects loaded so far are permanent, so collections can skip them
             await server.serve_on(listener, lambda: _announce(settings, listener, pool))
     finally:

@@ -87,7 +87,6 @@ def test_a_clean_stop_keeps_every_workspace_and_damage_costs_only_its_own(tmp_pa
             space.update(TENSORS)
         before = [space.describe() for space in (run, plain, empty)]
         expired = ops.workspace(ttl=0.3)
-        expired.checkpoint()
         wait_until(lambda: not files_of(tmp_path, expired.id), what="expiry")
         assert not files_of(tmp_path, deleted.id)
 
@@ -157,7 +156,7 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
         kept["w"] = [1]
     with serving(tmp_path) as server, client(server) as ops:
         ops.open_workspace(kept.id)["w"] = [2]
-        unsaved, brief = ops.workspace(), ops.workspace(ttl=2)
+        unsaved, brief, _ = ops.workspace(), ops.workspace(ttl=2), ops.workspace(ttl=2)
         brief.checkpoint()
         server.process.kill()
     with serving(tmp_path) as server, client(server) as ops:
@@ -168,7 +167,10 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
         assert ops.open_workspace(kept.id, restore=True)["w"] == [1]
         assert server.http.delete(f"/workspaces/{deleted.id}").status_code == 204
         assert server.http.delete(f"/workspaces/{unsaved.id}").status_code == 410
-        wait_until(lambda: os.listdir(tmp_path / "workspaces") == [kept.id], what="expiry")
+        server.wait_for_log(f"{brief.id} has expired")
+        left = {kept.id, brief.id}
+        wait_until(lambda: set(os.listdir(tmp_path / "workspaces")) == left, what="expiry")
+        assert ops.open_workspace(brief.id, restore=True).version == 0
 
 
 @pytest.mark.slow
@@ -183,7 +185,7 @@ def test_a_workspace_that_no_longer_fits_stays_on_disk(tmp_path):
             assert_problem(server.http.get(f"/workspaces/{space.id}"), 507, "out_of_memory")
             reply = server.http.post(f"/workspaces/{restored.id}/restore")
             assert_problem(reply, 507, "out_of_memory")
-            return not files_of(tmp_path, unwanted.id)
+            return f"{unwanted.id} has expired" in server.log
 
         wait_until(ask, what="the expiry of the one that nobody asks for")
         ask()
@@ -191,6 +193,8 @@ def test_a_workspace_that_no_longer_fits_stays_on_disk(tmp_path):
     with serving(tmp_path) as server, client(server) as ops:
         for each in (space, restored):
             assert ops.open_workspace(each.id)["w"].sum() == 1000
+        assert_problem(server.http.get(f"/workspaces/{unwanted.id}"), 404, "unknown_workspace")
+        assert ops.open_workspace(unwanted.id, restore=True)["w"].sum() == 1000
 
 
 @pytest.mark.slow
@@ -207,7 +211,7 @@ def test_a_checkpoint_that_the_disk_refuses_keeps_the_last_one(tmp_path):
             space.checkpoint()
         assert (error.value.status, len(files_of(tmp_path, space.id))) == (507, 2)
         server.process.terminate()
-        server.process.wait()
+        assert server.process.wait() == 1
         assert "was not saved" in server.log
     with serving(tmp_path, env={}) as server:
         assert server.http.post(f"/workspaces/{space.id}/restore").json()["version"] == 1
@@ -237,7 +241,7 @@ def test_a_kill_before_any_change_to_a_file_leaves_a_whole_checkpoint(tmp_path):
             (file,) = copy.glob("workspaces/*/*.safetensors")
             tensors = safetensors.numpy.load_file(file)
             assert (tensors["a"].tolist(), tensors["b"].tolist()) == ([version] * 3, [version])
-            assert saved.open(space.id, record.home)[0].version == version
+            assert saved.open(record)[0].version == version
     assert (sorted(versions), set(versions)) == (versions, {1, 2, 3})
 
 

@@ -106,8 +106,12 @@ class Dispatcher:
                     raise
                 await space.refresh()
                 continue
-            async with self._room_for(prepared, space):
-                result = await self._submit(prepared, inputs, device, space, caller)
+            try:
+                async with self._room_for(prepared, space):
+                    result = await self._submit(prepared, inputs, device, space, caller)
+            except ProblemError as problem:
+                await space.follow(problem)
+                continue
             space.update(result.outcome.answer)
             if not result.outcome.answer.is_stale:
                 return result

@@ -136,6 +136,12 @@ class WeightsFields(Waiting):
 
 class CreateFields(Waiting):
     device: Device = Field("auto", description="auto, cpu, cuda or cuda:N.")
-    ttl: Annotated[float, Field(gt=0, le=10**9), NOT_BOOLEAN] = Field(
-        3600, description="The idle seconds after which it expires."
+    ttl: Annotated[float, Field(gt=0, le=10**9), NOT_BOOLEAN] | None = Field(
+        None,
+        description="The idle seconds after which it expires. By default it moves to disk after an "
+        "hour, and expires then only if the service has no state folder.",
     )
+
+
+class DeleteFields(Versioned):
+    unless_checkpoint: bool = Field(False, description="Refuse if the workspace has a checkpoint.")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from opserve.problems import ProblemError, StartError, UnsavedError
 from opserve.version import VERSION
 
 # Each is a module of this package with add_arguments(parser) and run(arguments).
@@ -22,7 +23,7 @@ COMMANDS = {
     "doctor": "check the devices, and every op on each back end",
     "stop-pool": "shut down the workers on a Ray cluster",
 }
-FAILED = 2  # 1 is for a check that ran and found a mismatch
+FAILED = 2  # 1 is for a check that found a mismatch, or a stop that could not save everything
 
 
 class CommandError(Exception):
@@ -75,7 +76,6 @@ def _run(words: Sequence[str]) -> int:
 
 
 def _describe(error: Exception) -> str | None:
-    from opserve.problems import ProblemError, StartError
     from opserve_client import OpserveError
     from opserve_client.wire.message import WireError
     from opserve_kernels import BackendError, OpError
@@ -95,6 +95,9 @@ def main(words: Sequence[str] | None = None) -> int:
         return _run(sys.argv[1:] if words is None else words)
     except KeyboardInterrupt:
         return 130
+    except UnsavedError as error:
+        print(f"opserve: {error}", file=sys.stderr)
+        return 1
     except BrokenPipeError:  # as from `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -69,9 +69,10 @@ def _stored_ops(ops: Iterable[Mapping[str, Any]]) -> str:
 def _workspaces(workspaces: Iterable[Mapping[str, Any]]) -> str:
     rows = []
     for each in workspaces:
-        place = "lost" if each["lost"] else each["device"]
+        place = "lost" if each["lost"] else "disk" if each.get("on_disk") else each["device"]
         versions = each["version"], each.get("checkpoint_version")
-        rows.append([each["id"], each.get("team"), place, *versions, _size(each["bytes"])])
+        stored = f" ({_size(each['stored_bytes'])} stored)" if "stored_bytes" in each else ""
+        rows.append([each["id"], each.get("team"), place, *versions, _size(each["bytes"]) + stored])
     return _table(("workspace", "team", "device", "version", "checkpoint", "size"), rows)
 
 

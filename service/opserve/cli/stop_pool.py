@@ -9,6 +9,7 @@ import importlib.util
 import os
 
 from opserve.cli.main import CommandError
+from opserve.problems import UnsavedError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,5 +35,5 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"no pool is running at {arguments.ray_address}")
     if failures:
-        raise CommandError(f"not every workspace was saved: {'; '.join(failures)}")
+        raise UnsavedError(f"not every workspace was saved: {'; '.join(failures)}")
     return 0

@@ -88,10 +88,14 @@ def stop_actors() -> tuple[list[str], list[str]]:
 
 def _await_saving(actor: Any, reply: Any) -> list[str]:
     """Wait for a worker to save its workspaces, while it makes progress. Returns the failures."""
+    held = 0  # the workspaces of a worker that is dead already were lost before this stop
     try:
-        while not ray.wait([reply], timeout=1)[0]:
-            if ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage.is_stuck:
+        while True:
+            usage = ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage
+            held = max(held, usage.workspaces)
+            if ray.wait([reply], timeout=1)[0]:
+                return list(ray.get(reply))
+            if usage.is_stuck:
                 return [STUCK]
-        return list(ray.get(reply))
-    except RayError:  # a dead worker's workspaces were lost before this stop
-        return []
+    except RayError:
+        return ["it died while it was saving its workspaces"] if held else []

@@ -37,7 +37,7 @@ class Service:
         self.memory = memory
         self.pool = pool
         self.teams = teams
-        self.workspaces = WorkspaceRegistry(pool, teams, settings.max_workspaces)
+        self.workspaces = WorkspaceRegistry(pool, teams, self.store)
         self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings))
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
         self.onnx_readers = OnnxReaders()

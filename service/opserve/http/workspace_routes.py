@@ -8,7 +8,14 @@ from starlette.routing import Route
 from opserve.calls.call import copy_call, names_in, store_call
 from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing, CreateFields, FetchFields, Versioned, Waiting
+from opserve.calls.envelopes import (
+    Computing,
+    CreateFields,
+    DeleteFields,
+    FetchFields,
+    Versioned,
+    Waiting,
+)
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
@@ -18,6 +25,7 @@ from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
 from opserve.worker.jobs import Delete
+from opserve.workspaces.listing import describe_all
 from opserve.workspaces.opened import OpenWorkspace
 from opserve_client.wire.message import JSON, Ref
 from opserve_kernels.errors import quote
@@ -69,7 +77,9 @@ async def create_workspace(service: Service, exchange: Exchange, caller: Caller)
 
 async def list_workspaces(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     async with Deadline(Waiting.parse(exchange.query()).timeout):
-        listed = await service.workspaces.describe_all(caller)
+        listed = await describe_all(
+            service.pool, service.workspaces.homes, service.teams, caller.team
+        )
     caller.arena.reserve(2 * _DESCRIPTION_BYTES * len(listed))
     return Reply.of_json({"workspaces": listed})
 
@@ -84,9 +94,11 @@ async def describe_workspace(service: Service, exchange: Exchange, caller: Calle
 
 
 async def delete_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    fields = Versioned.parse(exchange.query())
+    fields = DeleteFields.parse(exchange.query())
     async with Deadline(fields.timeout):
-        await service.workspaces.delete(_id(exchange), caller, fields.if_version)
+        await service.workspaces.delete(
+            _id(exchange), caller, fields.if_version, unless_checkpoint=fields.unless_checkpoint
+        )
     return NO_CONTENT
 
 

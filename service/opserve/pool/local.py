@@ -15,8 +15,8 @@ from opserve.pool.handle import WorkerHandle
 from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
 from opserve.pool.ledger import Ledger
 from opserve.pool.process import Process
-from opserve.pool.ticket import Ticket
-from opserve.problems import ProblemError, StartError
+from opserve.pool.ticket import Placement, Ticket
+from opserve.problems import ProblemError, StartError, UnsavedError
 from opserve.settings import Settings
 from opserve.worker import link
 from opserve.worker.jobs import Answer, Hello, Shutdown, Usage, WorkerConfig
@@ -200,14 +200,19 @@ class LocalPool(Pool):
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _save_workspaces(self) -> None:
-        try:
-            answers = await self.ask_every_worker(Shutdown())
-        except ProblemError as problem:
-            logger.error("the workspaces were not all saved: %s", problem.detail)
-            return
-        for _, failures in answers:
-            for failure in failures:
-                logger.error("a workspace was not saved: %s", failure)
+        async def save(worker: WorkerHandle) -> list[str]:
+            ticket = Ticket(Shutdown(), Placement(incarnation=worker.incarnation))
+            try:
+                return list((await self.run(ticket)).answer.found)
+            except ProblemError as problem:
+                return [f"worker {worker.id}: {problem.detail}"]
+
+        answers = await asyncio.gather(*map(save, await self.all_living()))
+        failures = [failure for answer in answers for failure in answer]
+        for failure in failures:
+            logger.error("a workspace was not saved: %s", failure)
+        if failures:
+            raise UnsavedError(f"not every workspace was saved: {failures[0]}")
 
     async def claim_workspace(self, owner: str, workspace: str, limit: int) -> list[str] | None:
         return self._ledger.claim(owner, workspace, limit)

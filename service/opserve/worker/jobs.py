@@ -33,6 +33,7 @@ class Access(NamedTuple):
     if_version: int | None = None
     layout: int | None = None  # the WorkspaceState.layout that the front end knows
     teams: int = 1  # how many teams share the workspace quota, including the caller's
+    owner: str | None = None  # the tag that the workspace must have; None for any
 
 
 class Uses(NamedTuple):
@@ -73,13 +74,14 @@ class Run(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What never changes about a workspace."""
+    """Which workspace it is, whose, and for how long."""
 
     id: str
     owner: str  # a tag, which stands for its team and reveals no key
-    team: str  # the team's name when it was made
-    ttl: float
-    secret: str  # that signed its id, in hexadecimal
+    team: str  # the team's name, when last known
+    ttl: float  # the idle seconds after which it leaves memory
+    secret: str  # that made the tag, in hexadecimal
+    expires: bool = True  # then; otherwise it moves to disk
 
 
 class Create(NamedTuple):
@@ -93,10 +95,26 @@ class Describe(NamedTuple):
 class Delete(NamedTuple):
     access: Access
     tensor: str | None = None  # None: the whole workspace
+    unless_checkpoint: bool = False
 
 
 class Checkpoint(NamedTuple):
+    """If its files would grow past `room` bytes, the answer is stale, and has how many it needs."""
+
     access: Access
+    room: int
+
+
+class Park(NamedTuple):
+    """Move a workspace to disk, beside any checkpoint. `room` is as for a `Checkpoint`."""
+
+    access: Access
+    room: int
+
+
+class Give(NamedTuple):
+    access: Access
+    identity: Identity  # with its new owner
 
 
 class RollBack(NamedTuple):
@@ -106,11 +124,11 @@ class RollBack(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Bring back a workspace's checkpoint, unless another worker has done so meanwhile."""
+    """Bring back a workspace from disk, unless another worker has done so meanwhile."""
 
     identity: Identity
     access: Access
-    home: str  # the incarnation that the state folder named when the front end read it
+    record: str  # as the front end read it, in JSON
 
 
 class Touch(NamedTuple):
@@ -138,6 +156,10 @@ class Survey(NamedTuple):
     owner: str | None  # None: everyone's
 
 
+class CollectIdle(NamedTuple):
+    """List the workspaces that have expired since the last time, and those due to move to disk."""
+
+
 class Ping(NamedTuple):
     """Do nothing but answer."""
 
@@ -146,12 +168,13 @@ class Shutdown(NamedTuple):
     """Drop every job, refuse new ones, and save every workspace."""
 
 
-WorkspaceJob = Create | Describe | Delete | Checkpoint | RollBack | Load
-Job = Run | WorkspaceJob | Touch | Reserve | Tally | Survey | Ping | Shutdown
+WorkspaceJob = Create | Describe | Delete | Checkpoint | Park | Give | RollBack | Load
+Job = Run | WorkspaceJob | Touch | Reserve | Tally | Survey | CollectIdle | Ping | Shutdown
 
 
 class WorkspaceState(NamedTuple):
     ttl: float
+    expires: bool
     version: int
     layout: int  # a random number, drawn again whenever a tensor's name, dtype or shape changes
     tensors: dict[str, Spec] | None  # None: as the front end knows them
@@ -168,6 +191,7 @@ class Listed(NamedTuple):
     identity: Identity
     nbytes: int
     state: WorkspaceState  # with no tensors
+    idle_seconds: float
 
 
 class Answer(NamedTuple):
@@ -176,7 +200,7 @@ class Answer(NamedTuple):
     is_stale: bool = False  # what the job assumed has changed, so it did not run
     kept: bool | None = None  # for a job with `keep_if`
     profile: list[dict[str, Any]] | None = None  # as the reply has it
-    found: Any = None  # a `Tally`'s bytes, or what a `Survey` has `Listed`
+    found: Any = None  # a number of bytes, or the workspaces that are `Listed`
     batch: int = 1  # the calls that ran as one
     seconds: float = 0  # of the worker's time; in a batch, its share
 
@@ -195,6 +219,7 @@ class Usage(NamedTuple):
     device_bytes: int = 0
     by_owner: Mapping[str, Held] = {}
     is_stuck: bool = False
+    has_idle: bool = False  # `CollectIdle` would find something
 
     @property
     def workspaces(self) -> int:

@@ -100,7 +100,8 @@ class Scheduler:
         runner = self._runner
         allowance = 0 if runner.backend.runs_tiles else _UNTILED_FACTOR * self._running_cost
         is_stuck = self._stalled_seconds > STUCK_SECONDS + allowance
-        return jobs.Usage(runner.backend.used_bytes(), runner.workspaces.by_owner(), is_stuck)
+        held, has_idle = runner.workspaces.by_owner(), runner.workspaces.has_idle()
+        return jobs.Usage(runner.backend.used_bytes(), held, is_stuck, has_idle)
 
     def add(self, task: Task) -> None:
         if type(task.job) is jobs.Shutdown:

@@ -2,20 +2,24 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from opserve.problems import ProblemError, invalid
 from opserve.worker import jobs
 from opserve.worker.tasks import Steps, Task, in_thread, wait_for
-from opserve.worker.workspaces import Workspace, Workspaces, version_conflict
+from opserve.worker.workspaces import Workspace, Workspaces, has_checkpoint, version_conflict
+from opserve.workspaces.records import Record
 from opserve.workspaces.saved import (
+    Contents,
     DamagedError,
     MovedError,
-    Record,
+    NoRoomError,
+    Purpose,
     SavedWorkspaces,
     disk_problem,
 )
@@ -24,6 +28,8 @@ from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import quote
 
 T = TypeVar("T")
+
+_SUCCEEDED = "workspace: its worker was given up for dead, and another has restored it"
 
 
 class WorkspaceJobs:
@@ -34,14 +40,16 @@ class WorkspaceJobs:
         self._backend = backend
         self._saved = SavedWorkspaces(state_dir) if state_dir else None
         self._incarnation = incarnation
-        self._removals: set[Future[Any]] = set()  # of expired workspaces' files
 
     def expire(self) -> None:
-        for workspace_id in self._workspaces.remove_expired():
-            if self._saved:
-                remove = functools.partial(self._saved.remove, workspace_id, self._incarnation)
-                self._removals.add(removal := in_thread(remove))
-                removal.add_done_callback(self._removals.discard)
+        self._workspaces.expire(self._record_expiry)
+
+    def _record_expiry(self, workspace_id: str) -> Future[None]:
+        if self._saved:
+            return in_thread(functools.partial(self._saved.expire, workspace_id, self._incarnation))
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def do(self, task: Task) -> Steps[jobs.Answer]:
         match job := task.job:
@@ -53,10 +61,16 @@ class WorkspaceJobs:
                 return jobs.Answer(workspace=workspace.state(access.layout))
             case jobs.Load():
                 return (yield from self._load(task, job))
-            case jobs.Delete() | jobs.Checkpoint() | jobs.RollBack():
+            case jobs.Park(access):
+                return (yield from self._park(task, access))
+            case jobs.Delete() | jobs.Checkpoint() | jobs.Give() | jobs.RollBack():
                 workspace = yield from self._workspaces.enter(job.access, is_change=True)
-                with self._leaving(workspace):
-                    yield from self._change(task, workspace)
+                try:
+                    with self._leaving(workspace):
+                        yield from self._change(task, workspace)
+                except NoRoomError as error:
+                    state = workspace.state(job.access.layout)
+                    return jobs.Answer(workspace=state, is_stale=True, found=error.nbytes)
                 return jobs.Answer(workspace=workspace.state(job.access.layout))
             case jobs.Shutdown():
                 return (yield from self._save_all(task))
@@ -74,8 +88,9 @@ class WorkspaceJobs:
                 return jobs.Answer(found=sum(max(w.counted_bytes, w.reserved) for w in own))
             case jobs.Survey(owner):
                 own = [w for w in workspaces.living() if owner in (None, w.identity.owner)]
-                listed = [jobs.Listed(w.identity, w.nbytes, w.state(w.layout)) for w in own]
-                return jobs.Answer(found=listed)
+                return jobs.Answer(found=[workspace.listed() for workspace in own])
+            case jobs.CollectIdle():
+                return jobs.Answer(found=workspaces.collect_idle())
         return jobs.Answer()
 
     @contextlib.contextmanager
@@ -91,6 +106,20 @@ class WorkspaceJobs:
             return (yield from wait_for(in_thread(work)))
         except OSError as error:
             raise disk_problem(error) from None
+
+    def _commit(
+        self, task: Task, work: Callable[[], object], apply: Callable[[], object]
+    ) -> Steps[None]:
+        """Make a change on disk, and then here, even if the disk has not confirmed it."""
+        try:
+            yield from self._on_disk(task, work)
+        except MovedError:
+            raise ProblemError("workspace_lost", _SUCCEEDED) from None
+        except ProblemError as problem:
+            if problem.code == "not_durable":
+                apply()
+            raise
+        apply()
 
     def _record(self, workspace: Workspace) -> Record:
         return Record.of(workspace.identity, self._backend.device, self._incarnation)
@@ -113,28 +142,65 @@ class WorkspaceJobs:
                 yield from self._on_disk(task, lambda: saved.register(self._record(workspace)))
 
     def _change(self, task: Task, workspace: Workspace) -> Steps[None]:
-        job, saved, workspace_id = task.job, self._saved, workspace.identity.id
+        job = task.job
         if isinstance(job, jobs.RollBack):
             yield from self._roll_back(task, workspace)
         elif isinstance(job, jobs.Checkpoint):
-            yield from self._save(task, workspace, is_clean=False)
+            yield from self._save(task, workspace, "checkpoint", job.room)
+        elif isinstance(job, jobs.Give):
+            yield from self._give(task, workspace, job.identity)
         elif job.tensor is None:
-            if saved:
-                yield from self._on_disk(
-                    task, lambda: saved.remove(workspace_id, self._incarnation)
-                )
-            del self._workspaces.by_id[workspace_id]
+            yield from self._delete(task, workspace)
         elif job.tensor in workspace.specs:
             workspace.remove_tensor(job.tensor, job.access.request_id)
         else:
             raise ProblemError("not_found", f"the workspace has no tensor {quote(job.tensor)}")
 
-    def _save(self, task: Task, workspace: Workspace, *, is_clean: bool) -> Steps[None]:
+    def _delete(self, task: Task, workspace: Workspace) -> Steps[None]:
+        if task.job.unless_checkpoint and workspace.checkpoint_version is not None:
+            raise has_checkpoint(workspace.checkpoint_version)
+        drop = functools.partial(self._workspaces.by_id.pop, workspace_id := workspace.identity.id)
+        if saved := self._saved:
+            yield from self._commit(
+                task, lambda: saved.remove(workspace_id, self._incarnation), drop
+            )
+        else:
+            drop()
+
+    def _give(self, task: Task, workspace: Workspace, identity: jobs.Identity) -> Steps[None]:
+        def apply() -> None:
+            workspace.identity = identity
+
+        if saved := self._saved:
+            record = self._record(workspace)
+            yield from self._commit(
+                task, lambda: saved.give(saved.register(record), identity), apply
+            )
+        else:
+            apply()
+
+    def _park(self, task: Task, access: jobs.Access) -> Steps[jobs.Answer]:
+        """Trying does not count as using the workspace, so one that stays is soon tried again."""
+        last_used = found.last_used if (found := self._workspaces.find(access.workspace)) else 0
+        workspace = yield from self._workspaces.enter(access, is_change=True)
+        try:
+            with self._leaving(workspace):
+                yield from self._save(task, workspace, "park", task.job.room)
+        except NoRoomError as error:
+            return jobs.Answer(is_stale=True, found=error.nbytes)
+        except ProblemError as problem:
+            if problem.code != "not_durable":  # a power cut would have emptied memory too
+                raise
+        finally:
+            workspace.last_used = last_used
+        return jobs.Answer()
+
+    def _save(self, task: Task, workspace: Workspace, purpose: Purpose, room: float) -> Steps[None]:
         saved, record = self._saved, self._record(workspace)
         assert saved is not None
 
         def read(name: str) -> HostArray:
-            if task.is_unwanted and not is_clean:
+            if task.is_unwanted and purpose != "stop":
                 raise CancelledError
             array: HostArray = workspace.arrays[name]
             if self._backend.device == "cpu":
@@ -143,19 +209,20 @@ class WorkspaceJobs:
             self._backend.download(array, copy := np.empty(spec.size, NUMPY_DTYPES[spec.dtype]))
             return copy
 
-        def save() -> None:
-            version, request = workspace.version, workspace.last_request_id
-            saved.save(record, version, request, workspace.specs, read, is_clean=is_clean)
+        def apply() -> None:
+            if purpose == "park":
+                del self._workspaces.by_id[record.id]
+            else:
+                workspace.checkpoint_version = workspace.version
+                workspace.checkpoint_bytes = workspace.nbytes
 
+        contents = Contents(workspace.version, workspace.last_request_id, workspace.specs, read)
         try:
-            yield from self._on_disk(task, save)
+            yield from self._commit(
+                task, lambda: saved.save(record, contents, purpose, room), apply
+            )
         except CancelledError:
             raise ProblemError("deadline_exceeded", "timeout: the call ran out of time") from None
-        except MovedError:
-            detail = "workspace: its worker was given up for dead, and another has restored it"
-            raise ProblemError("workspace_lost", detail) from None
-        workspace.checkpoint_version = workspace.version
-        workspace.checkpoint_bytes = workspace.nbytes
 
     def _load(self, task: Task, job: jobs.Load) -> Steps[jobs.Answer]:
         if loaded := self._workspaces.find(job.identity.id):  # for another front end
@@ -167,7 +234,7 @@ class WorkspaceJobs:
         self._workspaces.hold(workspace, is_change=True)
         with self._leaving(workspace):
             try:
-                yield from self._read_checkpoint(task, workspace, job.home)
+                yield from self._read(task, workspace, Record.model_validate_json(job.record))
                 workspace.is_loading = False
             except MovedError:
                 return jobs.Answer(is_stale=True)
@@ -188,12 +255,13 @@ class WorkspaceJobs:
             return
         if task.job.access.if_version is None:
             raise version_conflict(
-                workspace,
+                workspace.version,
+                workspace.last_request_id,
                 f"the workspace is not lost, and is at version {workspace.version}; to go back to "
                 f"version {workspace.checkpoint_version}, give if_version={workspace.version}",
             )
         try:
-            yield from self._read_checkpoint(task, workspace, self._incarnation)
+            yield from self._read(task, workspace, None)
         except (MovedError, ProblemError) as error:
             if isinstance(error, ProblemError) and error.code != "workspace_lost":
                 raise
@@ -201,42 +269,44 @@ class WorkspaceJobs:
             yield from self._register(task, workspace)
             raise invalid("workspace: its checkpoint is damaged, so it stays as it is") from None
 
-    def _read_checkpoint(self, task: Task, workspace: Workspace, home: str) -> Steps[None]:
-        saved, workspace_id = self._saved, workspace.identity.id
+    def _read(self, task: Task, workspace: Workspace, expected: Record | None) -> Steps[None]:
+        """Read the newest snapshot of a record, by default the one that this worker is home to."""
+        saved, own = self._saved, self._record(workspace)
         assert saved is not None
         try:
-            checkpoint, specs, mapped = yield from self._on_disk(
-                task, lambda: saved.open(workspace_id, home)
-            )
+            record = expected or (yield from self._on_disk(task, lambda: saved.read(own.id)))
+            if record is None or (expected is None and record.home != own.home):
+                raise MovedError
+            snapshot, specs, mapped = yield from self._on_disk(task, lambda: saved.open(record))
         except DamagedError as error:
             raise ProblemError("workspace_lost", str(error), {"damaged": error.cause}) from None
-        self._workspaces.claim_bytes(workspace, checkpoint.bytes, task.job.access.teams)
+        self._workspaces.claim_bytes(workspace, snapshot.bytes, task.job.access.teams)
 
         def take_over() -> dict[str, HostArray]:
             arrays = {name: self._backend.upload(array) for name, array in mapped.items()}
-            saved.take_over(self._record(workspace), home, checkpoint)
+            saved.take_over(record, own)
             return arrays
 
         workspace.replace_all(specs, (yield from self._on_disk(task, take_over)))
-        workspace.version = workspace.checkpoint_version = checkpoint.version
-        workspace.checkpoint_bytes = checkpoint.bytes
-        workspace.last_request_id = checkpoint.last_request_id
+        workspace.version, workspace.last_request_id = snapshot.version, snapshot.last_request_id
+        if checkpoint := record.checkpoint:
+            workspace.checkpoint_version = checkpoint.version
+            workspace.checkpoint_bytes = checkpoint.bytes
 
     def _save_all(self, task: Task) -> Steps[jobs.Answer]:
         """Save every workspace, while no other job may begin. The answer lists any failures."""
         task.can_stop, failures = False, []
-        by_id = self._workspaces.by_id
-        for workspace in by_id.values():
-            workspace.users += 1  # so that none expires now
-        for workspace in list(by_id.values()) if self._saved else ():
-            while workspace.change:
+        workspaces = self._workspaces
+        for held in workspaces.by_id.values():
+            held.users += 1  # so that none expires now
+        for workspace_id in list(workspaces.by_id) if self._saved else ():
+            while (workspace := workspaces.find(workspace_id)) and workspace.change:
                 yield workspace.change
             try:
-                if workspace.identity.id in by_id:
-                    self._workspaces.hold(workspace, is_change=True)
+                if workspace:
+                    workspaces.hold(workspace, is_change=True)
                     with self._leaving(workspace):
-                        yield from self._save(task, workspace, is_clean=True)
+                        yield from self._save(task, workspace, "stop", math.inf)
             except ProblemError as problem:
-                failures.append(f"{workspace.identity.id}: {problem.detail}")
-        yield from list(self._removals)
+                failures.append(f"{workspace_id}: {problem.detail}")
         return jobs.Answer(found=failures)

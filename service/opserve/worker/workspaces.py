@@ -1,19 +1,22 @@
 """The workspaces of one worker: their tensors, versions, expiry and shared quota."""
 
+import math
 import random
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from opserve.problems import ProblemError
-from opserve.worker.jobs import Access, Held, Identity, WorkspaceState
+from opserve.worker.jobs import Access, Held, Identity, Listed, WorkspaceState
 from opserve.worker.tasks import Steps
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import Spec
 
 MAX_TENSORS = 16_384  # in one workspace; empty tensors would otherwise escape the quota
+_RETRY_SECONDS = 300  # for an idle workspace that found no room on disk
+_UNREPORTED = 4096  # expiries, for while no front end asks
 
 
 def _new_layout() -> int:
@@ -38,6 +41,24 @@ class Workspace:
     users: int = 0  # jobs that have entered it
     change: Future[None] | None = None  # ends with the change in progress
     is_loading: bool = False  # it is still being read from disk, which may fail
+    is_expiring: bool = False  # `change` records that on disk, which may fail
+    collected_at: float = -math.inf  # when a front end last heard that it is idle
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.users else time.monotonic() - self.last_used
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.idle_seconds > self.identity.ttl
+
+    @property
+    def is_due_to_park(self) -> bool:
+        is_new = time.monotonic() - self.collected_at > _RETRY_SECONDS
+        return self.is_overdue and not self.identity.expires and is_new
+
+    def listed(self) -> Listed:
+        return Listed(self.identity, self.nbytes, self.state(self.layout), self.idle_seconds)
 
     @property
     def counted_bytes(self) -> int:
@@ -47,7 +68,7 @@ class Workspace:
         tensors = None if known_layout == self.layout else dict(self.specs)
         versions = self.version, self.layout
         saved = self.checkpoint_version, self.checkpoint_bytes
-        return WorkspaceState(self.identity.ttl, *versions, tensors, *saved)
+        return WorkspaceState(self.identity.ttl, self.identity.expires, *versions, tensors, *saved)
 
     def unshared(self, refs: Mapping[str, str]) -> list[str]:
         """The inputs in `refs` that a change may overwrite: no other job is reading the workspace,
@@ -88,30 +109,60 @@ def unknown_workspace() -> ProblemError:
     )
 
 
-def version_conflict(workspace: Workspace, detail: str) -> ProblemError:
-    members = {"version": workspace.version, "last_request_id": workspace.last_request_id}
+def has_checkpoint(version: int) -> ProblemError:
+    detail = f"unless_checkpoint: the workspace has a checkpoint of version {version}, so it stays"
+    return ProblemError("has_checkpoint", detail, {"checkpoint_version": version})
+
+
+def version_conflict(version: int, last_request_id: str | None, detail: str) -> ProblemError:
+    members = {"version": version, "last_request_id": last_request_id}
     return ProblemError("version_conflict", detail, members)
+
+
+def check_version(access: Access, version: int, last_request_id: str | None) -> None:
+    if access.if_version not in (None, version):
+        detail = f"if_version: the workspace is at version {version}, got {access.if_version}"
+        raise version_conflict(version, last_request_id, detail)
 
 
 class Workspaces:
     def __init__(self, quota: int) -> None:
         self.quota = quota
         self.by_id: dict[str, Workspace] = {}
+        self._expired: deque[Listed] = deque(maxlen=_UNREPORTED)
 
     def find(self, workspace_id: str) -> Workspace | None:
-        return self.by_id.get(workspace_id)
+        workspace = self.by_id.get(workspace_id)
+        if workspace and workspace.is_expiring and (change := workspace.change) and change.done():
+            if change.exception() is None:
+                self._expired.append(self.by_id.pop(workspace_id).listed())
+                return None
+            workspace.is_expiring, workspace.change = False, None
+            workspace.last_used = time.monotonic()
+        return workspace
 
     def touch(self, ids: Iterable[str]) -> None:
         for workspace in filter(None, map(self.find, ids)):
             workspace.last_used = time.monotonic()
 
-    def remove_expired(self) -> list[str]:
-        now = time.monotonic()
-        idle = (w for w in self.by_id.values() if not w.users)
-        expired = [w.identity.id for w in idle if now - w.last_used > w.identity.ttl]
-        for workspace_id in expired:
-            del self.by_id[workspace_id]
-        return expired
+    def expire(self, record_expiry: Callable[[str], Future[None]]) -> None:
+        """A workspace goes only once that is recorded, so its checkpoint is always in reach."""
+        for workspace_id, workspace in list(self.by_id.items()):
+            if workspace.identity.expires and workspace.is_overdue and not workspace.change:
+                workspace.is_expiring, workspace.change = True, record_expiry(workspace_id)
+            self.find(workspace_id)
+
+    def has_idle(self) -> bool:
+        """Any thread may call this."""
+        return bool(self._expired) or any(w.is_due_to_park for w in self.living())
+
+    def collect_idle(self) -> list[Listed]:
+        idle = [self._expired.popleft() for _ in range(len(self._expired))]
+        for workspace in self.living():
+            if workspace.is_due_to_park:
+                workspace.collected_at = time.monotonic()
+                idle.append(workspace.listed())
+        return idle
 
     def living(self) -> list[Workspace]:
         """The workspaces that exist now. Any thread may call this."""
@@ -128,15 +179,10 @@ class Workspaces:
         """Begin using a workspace, after any change in progress. `leave` must follow."""
         while (workspace := self.find(access.workspace)) and workspace.change:
             yield workspace.change
-        if workspace is None:
+        if workspace is None or access.owner not in (None, workspace.identity.owner):
             raise unknown_workspace()
         workspace.last_used = time.monotonic()
-        if access.if_version not in (None, workspace.version):
-            raise version_conflict(
-                workspace,
-                f"if_version: the workspace is at version {workspace.version}, "
-                f"got {access.if_version}",
-            )
+        check_version(access, workspace.version, workspace.last_request_id)
         self.hold(workspace, is_change=is_change)
         return workspace
 

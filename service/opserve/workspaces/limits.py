@@ -9,13 +9,16 @@ from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError
 from opserve.teams import Team
 from opserve.worker import jobs
+from opserve.workspaces.disk import Disk
 from opserve.workspaces.ids import owner_tag
 from opserve.workspaces.opened import OpenWorkspace
+from opserve.workspaces.records import Record
 
 
 class Limits:
-    def __init__(self, pool: Pool, most_workspaces: int) -> None:
+    def __init__(self, pool: Pool, disk: Disk, most_workspaces: int) -> None:
         self._pool = pool
+        self._disk = disk
         self._most_workspaces = most_workspaces
         self._turns = Turns()
 
@@ -27,12 +30,35 @@ class Limits:
             answers = await pool.ask_every_worker(jobs.Survey(tag), team.name)
             living = {listed.identity.id for _, found in answers for listed in found}
             if living.issuperset(counted):
-                raise ProblemError(
-                    "out_of_memory",
-                    f"workspaces: expected at most {most} for each API key "
-                    "(--max-workspaces), and this would be one more; delete one first",
-                )
+                raise self._too_many()
             await pool.release_workspaces(tag, list(set(counted) - living))
+
+    def _too_many(self) -> ProblemError:
+        return ProblemError(
+            "out_of_memory",
+            f"workspaces: expected at most {self._most_workspaces} in memory for each API key "
+            "(--max-workspaces), and this would be one more; delete one first",
+        )
+
+    async def make_room_to_load(self, record: Record, team: Team) -> None:
+        """At --max-workspaces, the team's longest idle workspace moves to disk in its place."""
+        if record.is_clean or (snapshot := record.parked or record.checkpoint) is None:
+            return  # what a stop saved was within the limits, and lowering them takes nothing away
+        await self.check_bytes(team, snapshot.bytes)
+        survey = jobs.Survey(owner_tag(team.owner, self._pool.secret))
+        answers = await self._pool.ask_every_worker(survey, team.name)
+        others = [(w, e) for w, found in answers for e in found if e.identity.id != record.id]
+        if len(others) >= self._most_workspaces:
+            if not (movable := [pair for pair in others if not pair[1].identity.expires]):
+                raise self._too_many()
+            worker, idlest = max(movable, key=lambda pair: pair[1].idle_seconds)
+            try:
+                await self._disk.park(worker, idlest.identity)
+            except ProblemError as problem:
+                if problem.code == "out_of_memory":
+                    raise self._too_many() from None
+                if problem.code not in ("unknown_workspace", "workspace_lost"):  # gone already
+                    raise
 
     async def check_bytes(self, team: Team, more: int = 0) -> None:
         if team.workspace_bytes is None:
@@ -48,9 +74,8 @@ class Limits:
             )
 
     def alone(self, team: Team) -> contextlib.AbstractAsyncContextManager[None]:
-        """Hold back a team's other growth, between a check of its bytes and their use."""
-        has_quota = team.workspace_bytes is not None
-        return self._turns.alone(team.owner) if has_quota else contextlib.nullcontext()
+        """Hold back a team's other growth, between a check of its room and the use of that."""
+        return self._turns.alone(team.owner)
 
     async def room_to_roll_back(
         self, space: OpenWorkspace

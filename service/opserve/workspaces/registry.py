@@ -1,93 +1,137 @@
-"""Make, open, list, save and delete workspaces.
+"""Make, open, save and delete workspaces.
 
-Only caches are held here, so any front end can serve any workspace.
+Only caches are held here, so any front end can serve any workspace. An id alone opens nothing: the
+worker that holds the workspace checks its owner, or else its record does.
 """
 
 import asyncio
-from collections import Counter, defaultdict
+import functools
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
 
 from opserve.calls.caller import Caller
 from opserve.calls.turns import Turns
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
-from opserve.pool.ticket import Placement, Ticket
+from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError, invalid
+from opserve.store.store import Store
 from opserve.teams import Teams
 from opserve.worker import jobs
-from opserve.worker.workspaces import unknown_workspace
+from opserve.worker.workspaces import check_version, has_checkpoint, unknown_workspace
 from opserve.workspaces import ids
-from opserve.workspaces.homes import Homes, lost
+from opserve.workspaces.disk import Disk
+from opserve.workspaces.homes import Homes, gone, on_disk
 from opserve.workspaces.limits import Limits
-from opserve.workspaces.opened import OpenWorkspace, summary
-from opserve.workspaces.saved import Record
+from opserve.workspaces.opened import MOST_MOVES, OpenWorkspace
+from opserve.workspaces.records import Record
+from opserve.workspaces.sweeper import Sweeper
 from opserve_kernels.cache import Cache
 
+IDLE_SECONDS = 3600  # after which a workspace that was given no ttl leaves memory
 # Each workspace also counts as some tensors, so that one limit covers both.
 MAX_REMEMBERED, _REMEMBERED_TENSORS = 1024, 1 << 17
 _WORKSPACE_WEIGHT = _REMEMBERED_TENSORS // MAX_REMEMBERED
 _TOUCH_SECONDS = 0.25
 
 
-class _Remembered(NamedTuple):
-    signed_for: tuple[bytes, str]  # the pool's secret and the owner, which passed the check
-    state: jobs.WorkspaceState | None
-
-
 class WorkspaceRegistry:
-    def __init__(self, pool: Pool, teams: Teams, most_workspaces: int) -> None:
-        self.homes = Homes(pool)
-        self.limits = Limits(pool, most_workspaces)
+    def __init__(self, pool: Pool, teams: Teams, store: Store) -> None:
+        self.homes = Homes(pool, teams)
+        self._disk = Disk(pool, teams, store)
+        self.limits = Limits(pool, self._disk, store.settings.max_workspaces)
+        self.sweeper = Sweeper(pool, self.homes, self._disk)
         self._pool = pool
         self._teams = teams
-        self._remembered: Cache[_Remembered] = Cache(_REMEMBERED_TENSORS)
+        # These two are by id and owner, so a stranger who knows an id shares neither.
+        self._remembered: Cache[jobs.WorkspaceState] = Cache(_REMEMBERED_TENSORS)
         self._turns = Turns()
-        self._in_use: Counter[tuple[str, Placement]] = Counter()
+        self._in_use: set[OpenWorkspace] = set()
         self._is_touch_due = False
 
     def _tag(self, caller: Caller) -> str:
         return ids.owner_tag(caller.team.owner, self._pool.secret)
 
-    def _is_own(self, workspace_id: str, caller: Caller) -> bool:
+    async def _look_up(
+        self, workspace_id: str, caller: Caller, *, has_left: bool = False, is_admin: bool = False
+    ) -> WorkerHandle | Record:
         self._pool.check_reachable()
-        known = self._remembered.get(workspace_id)
-        if known and known.signed_for == (self._pool.secret, caller.team.owner):
-            return True
-        return ids.is_signed(workspace_id, self._tag(caller), self._pool.secret)
+        if not ids.is_well_formed(workspace_id):
+            raise unknown_workspace()
+        try:
+            found = await self.homes.look_up(workspace_id, has_left=has_left)
+        except ProblemError:
+            is_signed = ids.is_signed(workspace_id, self._tag(caller), self._pool.secret)
+            if self._pool.state_dir or is_signed or is_admin:
+                raise
+            raise unknown_workspace() from None
+        if isinstance(found, Record) and not (
+            is_admin or ids.belongs_to(found.identity, caller.team.owner)
+        ):
+            raise unknown_workspace()
+        return found
+
+    async def _find(
+        self, workspace_id: str, caller: Caller, *, has_left: bool = False
+    ) -> WorkerHandle:
+        """Find a workspace's worker, loading it first if its last version is on disk."""
+        found = await self._look_up(workspace_id, caller, has_left=has_left)
+        while isinstance(found, Record):
+            if found.latest is None:
+                raise gone(found)
+            await self._bring_back(found, caller)
+            found = await self._look_up(workspace_id, caller)
+        return found
+
+    async def _bring_back(self, record: Record, caller: Caller) -> None:
+        self.sweeper.touch(record)
+        team = caller.team
+        async with self.limits.alone(team):
+            if await self.homes.look_up(record.id) == record:
+                await self.limits.make_room_to_load(record, team)
+                identity = ids.owned_by(record.identity, team.owner, team.name, self._pool.secret)
+                await self.homes.load(record, identity)
 
     def _on(self, worker: WorkerHandle, workspace_id: str, caller: Caller) -> OpenWorkspace:
-        placement, teams = Placement(incarnation=worker.incarnation), len(self._teams.by_digest)
-        return OpenWorkspace(workspace_id, worker, placement, self._pool, caller, teams or 1)
+        find_again = functools.partial(self._find, workspace_id, caller, has_left=True)
+        teams, tag = len(self._teams.by_digest) or 1, self._tag(caller)
+        return OpenWorkspace(workspace_id, worker, self._pool, caller, teams, tag, find_again)
 
     @asynccontextmanager
     async def open(
         self, workspace_id: str, caller: Caller, if_version: int | None, *, is_change: bool
     ) -> AsyncIterator[OpenWorkspace]:
         """Open a workspace for a request. Changes run in order, and reads may run together."""
-        if not self._is_own(workspace_id, caller):
-            raise unknown_workspace()
-        signed_for = self._pool.secret, caller.team.owner
-        space = self._on(await self.homes.find(workspace_id), workspace_id, caller)
-        await self._turns.take(workspace_id, is_shared=not is_change)
-        known, use = self._remembered.get(workspace_id), (workspace_id, space.placement)
-        space.if_version, space.state = if_version, known.state if known else None
-        self._in_use[use] += 1
+        space = self._on(await self._find(workspace_id, caller), workspace_id, caller)
+        key = f"{workspace_id} {space.owner}"
+        await self._turns.take(key, is_shared=not is_change)
+        space.if_version, space.state = if_version, self._remembered.get(key)
+        self._in_use.add(space)
         self._touch_soon()
         try:
             yield space
         except ProblemError as problem:
             if problem.code != "workspace_lost":
                 raise
-            raise await self.homes.explain_loss(workspace_id) from None
+            raise await self._explain_loss(workspace_id, caller) from None
         finally:
-            weight = _WORKSPACE_WEIGHT + len(space.tensors)
-            self._remembered.put(workspace_id, _Remembered(signed_for, space.state), weight)
-            self._turns.pass_on(workspace_id)
-            self._in_use[use] -= 1
-            if not self._in_use[use]:
-                del self._in_use[use]
+            if space.state:
+                self._remembered.put(key, space.state, _WORKSPACE_WEIGHT + len(space.tensors))
+            self._turns.pass_on(key)
+            self._in_use.remove(space)
+
+    async def _explain_loss(self, workspace_id: str, caller: Caller) -> ProblemError:
+        """The error for a request whose worker died before it answered."""
+        found = await self._look_up(workspace_id, caller)
+        if not isinstance(found, Record):
+            detail = "workspace: its worker has died, and another caller has since restored it"
+            return ProblemError("workspace_lost", detail)
+        if found.latest:
+            return ProblemError(
+                "unavailable", "workspace: its worker has stopped, and it is on disk"
+            )
+        return gone(found)
 
     def _touch_soon(self) -> None:
         if not self._is_touch_due:
@@ -96,14 +140,14 @@ class WorkspaceRegistry:
 
     def _touch(self) -> None:
         """Restart a workspace's expiry timer, so it cannot expire while a request is waiting."""
-        self._is_touch_due, by_home = False, defaultdict(list)
-        for workspace_id, placement in self._in_use:
-            by_home[placement].append(workspace_id)
+        self._is_touch_due, by_home = False, defaultdict(set)
+        for space in self._in_use:
+            by_home[space.placement].add(space.id)
         for placement, in_use in by_home.items():
-            self._pool.post(Ticket(jobs.Touch(in_use), placement))
+            self._pool.post(Ticket(jobs.Touch(list(in_use)), placement))
             self._touch_soon()
 
-    async def create(self, device: str, ttl: float, caller: Caller) -> OpenWorkspace:
+    async def create(self, device: str, ttl: float | None, caller: Caller) -> OpenWorkspace:
         self._pool.check_device(device)
         while True:
             ready = await self._pool.wait_for_candidates(device)
@@ -114,12 +158,18 @@ class WorkspaceRegistry:
                 if problem.code != "workspace_lost":
                     raise
 
-    async def _create_on(self, worker: WorkerHandle, ttl: float, caller: Caller) -> OpenWorkspace:
+    async def _create_on(
+        self, worker: WorkerHandle, ttl: float | None, caller: Caller
+    ) -> OpenWorkspace:
         secret, tag, team = self._pool.secret, self._tag(caller), caller.team
         space = self._on(worker, ids.new_id(worker.incarnation or "", tag, secret), caller)
+        expires = ttl is not None or self._pool.state_dir is None
+        identity = jobs.Identity(
+            space.id, tag, team.name, ttl or IDLE_SECONDS, secret.hex(), expires
+        )
         worker.expect_workspaces(+1)
         try:
-            await space.ask(jobs.Create(jobs.Identity(space.id, tag, team.name, ttl, secret.hex())))
+            await space.ask(jobs.Create(identity))
             await self.limits.count(space.id, team)
         except BaseException:
             worker.expect_workspaces(-1)
@@ -127,77 +177,86 @@ class WorkspaceRegistry:
             raise
         return space
 
-    async def delete(self, workspace_id: str, caller: Caller, if_version: int | None) -> None:
-        """Delete a workspace. An admin may delete any team's."""
-        is_own = self._is_own(workspace_id, caller)
-        if not (is_own or (caller.team.is_admin and ids.is_well_formed(workspace_id))):
-            raise unknown_workspace()
-        async with self._turns.alone(workspace_id):
-            while isinstance(found := await self.homes.look_up(workspace_id), Record):
-                if if_version is not None:  # which only a worker can check
-                    await self.homes.find(workspace_id)
-                elif await self.homes.remove(found):
-                    if found.checkpoint is None:
-                        raise lost(found)
+    async def delete(
+        self, workspace_id: str, caller: Caller, if_version: int | None, *, unless_checkpoint: bool
+    ) -> None:
+        """Delete a workspace, without loading it if it is on disk. An admin may delete any."""
+        is_admin, tag = caller.team.is_admin, self._tag(caller)
+        access = jobs.Access(workspace_id, "", if_version, owner=None if is_admin else tag)
+        job = jobs.Delete(access, unless_checkpoint=unless_checkpoint)
+        async with self._turns.alone(f"{workspace_id} {tag}"):
+            for moves in range(MOST_MOVES + 1):
+                found = await self._look_up(
+                    workspace_id, caller, has_left=moves > 0, is_admin=is_admin
+                )
+                if isinstance(found, Record):
+                    if await self._delete_from_disk(found, job):
+                        return
+                elif await self._delete_from_worker(found, job, caller):
                     return
-            space = self._on(found, workspace_id, caller)
-            space.if_version = if_version
-            await space.ask(jobs.Delete(space.access))
-        found.expect_workspaces(-1)
-        await self._pool.release_workspaces(self._tag(caller), [workspace_id])
+        raise unknown_workspace()
 
-    def _check_can_save(self, workspace_id: str, caller: Caller) -> None:
-        if not self._is_own(workspace_id, caller):
-            raise unknown_workspace()
+    async def _delete_from_worker(
+        self, worker: WorkerHandle, job: jobs.Delete, caller: Caller
+    ) -> bool:
+        """Returns False if the worker does not hold it."""
+        space = self._on(worker, job.access.workspace, caller)
+        try:
+            await self._pool.run(space.ticket(job), caller.request_id)
+        except ProblemError as problem:
+            has_record = problem.code == "workspace_lost" and self._pool.state_dir
+            if problem.code != "unknown_workspace" and not has_record:
+                raise
+            return False
+        worker.expect_workspaces(-1)
+        await self._pool.release_workspaces(space.owner, [space.id])
+        return True
+
+    async def _delete_from_disk(self, record: Record, job: jobs.Delete) -> bool:
+        """Returns False if a worker has just loaded it."""
+        assert self.homes.saved is not None
+        if job.unless_checkpoint and record.checkpoint:
+            raise has_checkpoint(record.checkpoint.version)
+        if job.access.if_version is not None:
+            if record.latest is None:
+                raise gone(record)
+            check_version(job.access, record.latest.version, record.latest.last_request_id)
+        is_removed = await on_disk(self.homes.saved.remove, record.id, record.home)
+        if is_removed and not record.files:
+            raise gone(record)
+        return is_removed
+
+    def _check_can_save(self) -> None:
+        self._pool.check_reachable()
         if self._pool.state_dir is None:
             raise invalid("workspace: checkpoints need a service that was started with --state-dir")
 
     async def checkpoint(
         self, workspace_id: str, caller: Caller, if_version: int | None
     ) -> OpenWorkspace:
-        self._check_can_save(workspace_id, caller)
+        self._check_can_save()
         async with self.open(workspace_id, caller, if_version, is_change=True) as space:
-            await space.ask(jobs.Checkpoint(space.access))
+            await self._disk.save(space.id, lambda n: space.ask(jobs.Checkpoint(space.access, n)))
         return space
 
     async def restore(
         self, workspace_id: str, caller: Caller, if_version: int | None
     ) -> OpenWorkspace:
-        self._check_can_save(workspace_id, caller)
-        was_lost = False
-        async with self.limits.alone(caller.team):
-            while isinstance(found := await self.homes.look_up(workspace_id), Record):
-                if found.checkpoint is None:
-                    raise lost(found)
-                self.homes.touch(found)
-                await self.limits.check_bytes(caller.team, found.checkpoint.bytes)
-                await self.homes.load(found)
-                was_lost = True
-        expected = None if was_lost else if_version
+        self._check_can_save()
+        try:  # only its record tells an expired workspace from a live one
+            found = await self._look_up(workspace_id, caller, has_left=True)
+        except ProblemError:  # a live one may have none
+            found = await self._look_up(workspace_id, caller)
+        while isinstance(found, Record):
+            if not found.files:
+                raise gone(found)
+            await self._bring_back(found, caller)
+            # A version from before the loss says nothing of what others have done since.
+            if_version = if_version if found.latest else None
+            found = await self._look_up(workspace_id, caller)
         async with (
-            self.open(workspace_id, caller, expected, is_change=True) as space,
+            self.open(workspace_id, caller, if_version, is_change=True) as space,
             await self.limits.room_to_roll_back(space),
         ):
             await space.ask(jobs.RollBack(space.access))
         return space
-
-    async def describe_all(self, caller: Caller) -> list[dict[str, Any]]:
-        """Describe the caller's workspaces, or for an admin everyone's."""
-        self._pool.check_reachable()
-        team, secret = caller.team, self._pool.secret
-        wanted = None if team.is_admin else self._tag(caller)
-        entries: dict[str, tuple[jobs.Identity, dict[str, Any]]] = {}
-        for record in await self.homes.list_homeless():
-            if (saved := record.checkpoint) and wanted in (None, record.owner):
-                state = jobs.WorkspaceState(record.ttl, saved.version, 0, None, saved.version)
-                entry = summary(record.id, record.device, state, saved.bytes)
-                entries[record.id] = record.identity, {**entry, "lost": not record.is_clean}
-        for worker, found in await self._pool.ask_every_worker(jobs.Survey(wanted), team.name):
-            for identity, nbytes, state in found:
-                entry = summary(identity.id, worker.device, state, nbytes)
-                entries[identity.id] = identity, {**entry, "lost": False}
-        if team.is_admin:
-            names = {ids.owner_tag(each.owner, secret): each.name for each in self._teams.all()}
-            for identity, entry in entries.values():
-                entry["team"] = names.get(identity.owner, identity.team)
-        return [entries[key][1] for key in sorted(entries)]

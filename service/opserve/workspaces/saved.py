@@ -1,8 +1,8 @@
 """The workspaces in a state folder. Workers and front ends share it, and every method here blocks.
 
-Each workspace has a folder, with a record and at most one checkpoint. The record names the worker
-incarnation that holds the workspace, its home. Every change checks the home under a lock, so a
-worker that has been given up for dead cannot overwrite its successor's work.
+Each workspace has a folder, with a record and the snapshots that it names. The record also names
+the worker incarnation that holds the workspace, its home. Every change checks the home under a
+lock, so a worker that has been given up for dead cannot overwrite its successor's work.
 """
 
 import contextlib
@@ -12,55 +12,45 @@ import os
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Self
-
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat
+from typing import Literal, NamedTuple
 
 from opserve.problems import ProblemError
 from opserve.store import durable, tensors
 from opserve.worker.jobs import Identity
 from opserve.workspaces import ids
+from opserve.workspaces.records import NO_HOME, Record, Snapshot
 from opserve_kernels.dtypes import HostArray, Spec
 
 RECORD = "record.json"
+_RESERVED = ".reserved"  # ends the name of an empty file, whose stem is a number of bytes
+_FOLDER_BYTES = 8192  # a block for a workspace's folder, and one for its record
 # safetensors has this name for itself. No tensor's own name has a comma.
 _RENAMED = {"__metadata__": ",__metadata__"}
 _NAMED_BACK = {new: old for old, new in _RENAMED.items()}
 DAMAGED = "workspace: its saved files were damaged, and have been set aside; the log has the cause"
 
+Purpose = Literal["checkpoint", "stop", "park"]
 
-class Checkpoint(BaseModel):
-    version: NonNegativeInt
+
+class Contents(NamedTuple):
+    version: int
     last_request_id: str | None
-    file: Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
-    crc32: int
-    bytes: NonNegativeInt  # of the tensors
-
-
-class Record(BaseModel):
-    id: str
-    owner: str
-    team: str
-    ttl: PositiveFloat
-    secret: str
-    device: str
-    home: str
-    checkpoint: Checkpoint | None = None
-    is_clean: bool = False  # saved at a clean stop, so no later change was lost
-
-    @classmethod
-    def of(cls, identity: Identity, device: str, home: str) -> Self:
-        return cls(**identity._asdict(), device=device, home=home)
-
-    @property
-    def identity(self) -> Identity:
-        return Identity(self.id, self.owner, self.team, self.ttl, self.secret)
+    specs: Mapping[str, Spec]
+    read: Callable[[str], HostArray]
 
 
 class MovedError(Exception):
-    """The workspace has been deleted, or has another home than was expected."""
+    """The workspace has been deleted, or has another home or owner than was expected."""
+
+
+class NoRoomError(Exception):
+    """A save needs more of the state folder than it was given."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes  # of all the workspace's files, after the save
 
 
 class DamagedError(Exception):
@@ -75,7 +65,9 @@ class DiskError(ProblemError):
     """The system refused to read or write a file, which may be whole all the same."""
 
 
-def disk_problem(error: OSError) -> DiskError:
+def disk_problem(error: OSError) -> ProblemError:
+    if isinstance(error, durable.UnsyncedError):
+        return error.problem()
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         detail = f"workspace: the state folder's disk is full ({error.strerror}); nothing changed"
         return DiskError("out_of_memory", detail)
@@ -84,6 +76,8 @@ def disk_problem(error: OSError) -> DiskError:
 
 
 class SavedWorkspaces:
+    """A method that raises `durable.UnsyncedError` has made its change all the same."""
+
     def __init__(self, state_dir: str | Path) -> None:
         self._state = Path(state_dir)
         self._root = self._state / "workspaces"
@@ -103,22 +97,19 @@ class SavedWorkspaces:
         names = os.listdir(self._root) if self._root.exists() else []
         return sorted(filter(ids.is_well_formed, names))
 
-    def secret(self) -> bytes:
-        """The secret that signed the ids. Each record has a copy, in case another is lost."""
-        found: Counter[str] = Counter()
+    def readable_records(self) -> Iterator[Record]:
         for workspace_id in self.list_ids():
             with contextlib.suppress(ValueError, OSError):
-                found[self._parse(workspace_id).secret] += 1
+                yield self._parse(workspace_id)
+
+    def secret(self) -> bytes:
+        """The secret that most records have. A workspace with another still opens, by its own."""
+        found = Counter(record.secret for record in self.readable_records())
         return bytes.fromhex(found.most_common(1)[0][0]) if found else secrets.token_bytes(32)
 
     def _parse(self, workspace_id: str) -> Record:
         record = Record.model_validate_json((self._root / workspace_id / RECORD).read_bytes())
-        is_signed = ids.is_signed(record.id, record.owner, bytes.fromhex(record.secret))
-        if (
-            record.id != workspace_id
-            or not is_signed
-            or (record.is_clean and not record.checkpoint)
-        ):
+        if record.id != workspace_id or not record.is_sound:
             raise ValueError
         return record
 
@@ -130,19 +121,38 @@ class SavedWorkspaces:
             return None
         except ValueError:
             with self._locked():
-                raise self._set_aside(workspace_id, f"{RECORD} is no workspace's record") from None
+                cause = f"{RECORD} is no workspace's record"
+                raise self._set_aside(self._root / workspace_id, cause) from None
 
     def was_damaged(self, workspace_id: str) -> bool:
         return (self._damaged / workspace_id).exists()
 
-    def _set_aside(self, workspace_id: str, cause: str) -> DamagedError:
+    def _set_aside(self, path: Path, cause: str) -> DamagedError:
         self._damaged.mkdir(exist_ok=True)
-        target = self._damaged / workspace_id
+        target = self._damaged / path.name
         if target.exists():
             target = target.with_suffix(f".{secrets.token_hex(4)}")
         with contextlib.suppress(FileNotFoundError):  # another process has found it too
-            (self._root / workspace_id).rename(target)
+            path.rename(target)
         return DamagedError(f"{cause}; its files are now in {target}")
+
+    def _bytes_of(self, workspace_id: str, files: Iterable[str], more: int = 0) -> int:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                more += (self._root / workspace_id / file).stat().st_size
+        return more and more + _FOLDER_BYTES
+
+    def counted_bytes(self, record: Record) -> int:
+        """What a workspace counts towards --max-stored-bytes, with any save that has begun."""
+        marks = (self._root / record.id).glob(f"*{_RESERVED}")
+        reserved = [int(mark.stem) for mark in marks if mark.stem.isdecimal()]
+        return max([self._bytes_of(record.id, record.files), *reserved])
+
+    def reserve(self, workspace_id: str, nbytes: int) -> Path:
+        """Make every front end count a workspace as this large, until this file is removed."""
+        mark = self._root / workspace_id / f"{nbytes}{_RESERVED}"
+        mark.touch()
+        return mark
 
     def _at_home(self, workspace_id: str, home: str) -> Record | None:
         """Read the record and check its home, with the lock held. None if it is unreadable."""
@@ -154,8 +164,8 @@ class SavedWorkspaces:
             raise MovedError
         return record
 
-    def _write(self, record: Record) -> None:
-        text = record.model_dump_json(indent=2).encode()
+    def _write(self, record: Record, **changes: object) -> None:
+        text = record.model_copy(update=changes).model_dump_json(indent=2).encode()
         durable.replace(self._root / record.id / RECORD, text)
 
     def register(self, record: Record) -> Record:
@@ -164,77 +174,99 @@ class SavedWorkspaces:
             if existing := self._at_home(record.id, record.home):
                 return existing
             (self._root / record.id).mkdir(parents=True, exist_ok=True)
-            self._write(record)
-            durable.sync_folder(self._root)
-            durable.sync_folder(self._state)
+            with contextlib.suppress(durable.UnsyncedError):  # a save syncs the folder again
+                self._write(record)
             return record
 
-    def save(
-        self,
-        record: Record,
-        version: int,
-        last_request_id: str | None,
-        specs: Mapping[str, Spec],
-        read: Callable[[str], HostArray],
-        *,
-        is_clean: bool,
-    ) -> None:
-        """The tensors go to a new file, and replacing the record then makes that the checkpoint."""
-        folder, checkpoint = self._root / record.id, self.register(record).checkpoint
+    def save(self, record: Record, contents: Contents, purpose: Purpose, room: float) -> None:
+        """The tensors go to a new file, and replacing the record then commits that.
+
+        Parking keeps the checkpoint too. Raises NoRoomError if the files would grow past `room`.
+        """
+        folder, record = self._root / record.id, self.register(record)
+        snapshot = record.checkpoint
+        is_saved = snapshot and snapshot.version == contents.version and _is_whole(folder, snapshot)
+        renamed = {_RENAMED.get(name, name): spec for name, spec in contents.specs.items()}
+        pieces = tensors.encode_lazily(renamed, lambda n: contents.read(_NAMED_BACK.get(n, n)))
+        header, nbytes = next(pieces), sum(spec.nbytes for spec in renamed.values())
+        kept = record.files if purpose == "park" else ()
+        needed = self._bytes_of(record.id, kept, len(header) + nbytes)
+        if not is_saved and needed > max(room, self._bytes_of(record.id, record.files)):
+            raise NoRoomError(needed)
         try:
-            if not (checkpoint and checkpoint.version == version and _is_whole(folder, checkpoint)):
+            if not (snapshot and is_saved):
                 file = f"{secrets.token_hex(8)}.safetensors"
-                renamed = {_RENAMED.get(name, name): spec for name, spec in specs.items()}
-                pieces = tensors.encode_lazily(renamed, lambda n: read(_NAMED_BACK.get(n, n)))
-                checkpoint = Checkpoint(
-                    version=version,
-                    last_request_id=last_request_id,
+                snapshot = Snapshot(
+                    version=contents.version,
+                    last_request_id=contents.last_request_id,
                     file=file,
-                    crc32=durable.write(folder / file, pieces),
-                    bytes=sum(spec.nbytes for spec in specs.values()),
+                    crc32=durable.write(folder / file, chain([header], pieces)),
+                    bytes=nbytes,
                 )
-                durable.sync_folder(folder)
+            for each in (folder, self._root, self._state):
+                durable.sync_folder(each)
             with self._locked():
                 if not (
-                    self._at_home(record.id, record.home) and (folder / checkpoint.file).exists()
+                    self._at_home(record.id, record.home) and (folder / snapshot.file).exists()
                 ):
                     raise MovedError
-                update = {"checkpoint": checkpoint, "is_clean": is_clean}
-                self._write(record.model_copy(update=update))
+                if purpose == "park":
+                    self._write(record, parked=snapshot, home=NO_HOME)
+                else:
+                    self._write(record, checkpoint=snapshot, is_clean=purpose == "stop")
         finally:
-            with contextlib.suppress(OSError):
-                self.clear_leftovers(record.id, record.home)
+            self.clear_leftovers(record.id, record.home)
 
-    def open(
-        self, workspace_id: str, home: str
-    ) -> tuple[Checkpoint, dict[str, Spec], dict[str, HostArray]]:
-        """Check every byte of a checkpoint, and map it. Raises DamagedError or MovedError."""
-        record, folder = self.read(workspace_id), self._root / workspace_id
-        if record is None or record.home != home or (checkpoint := record.checkpoint) is None:
+    def open(self, record: Record) -> tuple[Snapshot, dict[str, Spec], dict[str, HostArray]]:
+        """Verify the newest snapshot, and map it. Raises DamagedError or MovedError."""
+        folder, snapshot = self._root / record.id, record.parked or record.checkpoint
+        if snapshot is None:
             raise MovedError
         with contextlib.suppress(FileNotFoundError):
-            if _is_whole(folder, checkpoint):
-                specs = tensors.read_specs(folder / checkpoint.file)
-                mapped = tensors.map_flat(folder / checkpoint.file)
+            if _is_whole(folder, snapshot):
+                specs = tensors.read_specs(folder / snapshot.file)
+                mapped = tensors.map_flat(folder / snapshot.file)
                 names = {name: _NAMED_BACK.get(name, name) for name in specs}
                 return (
-                    checkpoint,
+                    snapshot,
                     {names[name]: spec for name, spec in specs.items()},
                     {names[name]: array for name, array in mapped.items()},
                 )
         with self._locked():
-            if self._at_home(workspace_id, home) != record:
-                raise MovedError
-            cause = f"{checkpoint.file} is missing, or does not match its checksum"
-            raise self._set_aside(workspace_id, cause)
+            self._check_is_still(record)
+            cause = f"{snapshot.file} of {record.id} is missing, or does not match its checksum"
+            if len(record.files) == 1:
+                raise self._set_aside(folder, cause)
+            damage = self._set_aside(folder / snapshot.file, cause)
+            self._write(record, parked=None)  # its checkpoint can still be restored
+            raise damage
 
-    def take_over(self, record: Record, old_home: str, checkpoint: Checkpoint) -> None:
-        """Record a new home. The workspace may now change, so its checkpoint is no longer clean."""
+    def _check_is_still(self, record: Record) -> None:
+        if self._at_home(record.id, record.home) != record:
+            raise MovedError
+
+    def take_over(self, old: Record, new: Record) -> None:
+        """Record a new home. The workspace may now change, so no snapshot is its last version."""
+        with self._locked(), contextlib.suppress(durable.UnsyncedError):
+            self._check_is_still(old)
+            self._write(new, checkpoint=old.checkpoint)
+        self.clear_leftovers(new.id, new.home)
+
+    def give(self, old: Record, identity: Identity) -> None:
+        """Record a new owner. Raises MovedError."""
         with self._locked():
-            old = self._at_home(record.id, old_home)
-            if old is None or old.checkpoint != checkpoint:
+            self._check_is_still(old)
+            self._write(old.given_to(identity))
+
+    def expire(self, workspace_id: str, home: str) -> None:
+        """End a workspace, but keep any checkpoint. Raises MovedError."""
+        with contextlib.suppress(durable.UnsyncedError):  # it would only expire again
+            with self._locked():
+                if (record := self._at_home(workspace_id, home)) and record.checkpoint:
+                    self._write(record, home=NO_HOME, is_clean=False)
+                    return
+            if not self.remove(workspace_id, home):
                 raise MovedError
-            self._write(record.model_copy(update={"checkpoint": checkpoint}))
 
     def remove(self, workspace_id: str, home: str) -> bool:
         """Delete a workspace's files. Returns False if it has another home."""
@@ -250,26 +282,32 @@ class SavedWorkspaces:
             removed = folder.with_suffix(durable.PARTIAL_SUFFIX)
             with contextlib.suppress(FileNotFoundError):
                 folder.rename(removed)
-            durable.sync_folder(self._root)
+            durable.confirm(self._root)
         shutil.rmtree(removed, ignore_errors=True)
         return True
 
     def clear_leftovers(self, workspace_id: str, home: str) -> None:
-        """Remove the files that its record does not name. Its home must not be writing one."""
-        with self._locked(), contextlib.suppress(MovedError):
-            record = self._at_home(workspace_id, home)
-            files = list((self._root / workspace_id).iterdir()) if record else []
-        checkpoint = record.checkpoint if files and record else None
-        for file in files:
-            is_ours = file.suffix in (".safetensors", durable.PARTIAL_SUFFIX)
-            if is_ours and not (checkpoint and file.name == checkpoint.file):
-                file.unlink(missing_ok=True)
+        """Remove the files that its record does not name, once no power cut can bring back one
+        that does. Its home must not be writing one."""
+        folder, ours = (
+            self._root / workspace_id,
+            (".safetensors", durable.PARTIAL_SUFFIX, _RESERVED),
+        )
+        with contextlib.suppress(MovedError, OSError):  # the next save or start tries again
+            with self._locked():
+                if not (record := self._at_home(workspace_id, home)):
+                    return
+                left = {file.name for file in folder.iterdir() if file.suffix in ours}
+            if left - record.files and durable.is_confirmed(folder):
+                for name in left - record.files:
+                    (folder / name).unlink(missing_ok=True)
 
     def clear_unfinished(self) -> list[DamagedError]:
         """Remove what crashes have left of workspaces that were being made or deleted."""
         damaged = []
         for removed in self._root.glob(f"*{durable.PARTIAL_SUFFIX}"):
-            shutil.rmtree(removed, ignore_errors=True)
+            if durable.is_confirmed(self._root):
+                shutil.rmtree(removed, ignore_errors=True)
         for folder in (self._root / workspace_id for workspace_id in self.list_ids()):
             if os.path.exists(folder / RECORD):
                 continue
@@ -277,12 +315,12 @@ class SavedWorkspaces:
                 if (folder / RECORD).exists():
                     continue
                 if any(folder.glob("*.safetensors")):
-                    damaged.append(self._set_aside(folder.name, f"{RECORD} is missing"))
+                    damaged.append(self._set_aside(folder, f"{RECORD} is missing"))
                 else:
                     shutil.rmtree(folder, ignore_errors=True)
         return damaged
 
 
-def _is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
-    path = folder / checkpoint.file
-    return path.exists() and durable.checksum_of(path) == checkpoint.crc32
+def _is_whole(folder: Path, snapshot: Snapshot) -> bool:
+    path = folder / snapshot.file
+    return path.exists() and durable.checksum_of(path) == snapshot.crc32
