@@ -10,11 +10,13 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.interface import check_names, inputs_of, output_dtypes
 from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.graph.model import Graph
+from opserve_kernels.graph.outline import graph_interior, nested_name, running_in
 from opserve_kernels.graph.streams import node_readers
 from opserve_kernels.ir.builder import AnyBuilder, Reader
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
+from opserve_kernels.ops.interior import UPDATED
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -40,11 +42,15 @@ def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
     graph, given_names = parts.graph, [*parts.arguments, *parts.weights]
     check_names(graph, given_names)
     readers, is_random = node_readers(graph, parts.attrs)
+    interior = graph_interior(ops, graph, parts.attrs, parts.weights, parts.outputs)
 
     def lowering(builder: AnyBuilder, attrs: Attrs, /, **given: Tensor) -> dict[str, Tensor]:
         own = [read(attrs) for read in readers]
-        values = _InnerLowering(ops, graph, own, builder, readers).results(given)
-        return {output: _own_value(builder, values[v]) for output, v in parts.outputs.items()}
+        held = {port: tensor for port, tensor in given.items() if port in interior.slots}
+        named = {name: given[name] for name in given_names if name in given}
+        values = _InnerLowering(ops, graph, own, builder, readers, held).results(named)
+        outputs = {output: _own_value(builder, values[v]) for output, v in parts.outputs.items()}
+        return outputs | {port + UPDATED: held[port] for port in interior.running if port in held}
 
     inputs = inputs_of(ops, graph, parts.arguments, parts.weights)
     dtypes = output_dtypes(ops, graph, parts.attrs, inputs)
@@ -66,6 +72,7 @@ def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
         weights=parts.weights,
         node_count=_expanded_size(ops, graph, tensors),
         output_dtypes={output: dtypes[value] for output, value in parts.outputs.items()},
+        interior=interior,
     )
 
 
@@ -93,9 +100,12 @@ class _InnerLowering(GraphLowering):
         attrs: Sequence[Attrs],
         builder: AnyBuilder,
         readers: Sequence[Reader],
+        held: dict[str, Tensor],
     ) -> None:
+        """`held` has the slots that the call gave, and gets their running statistics' updates."""
         super().__init__(registry, graph, attrs, builder)
         self._readers = readers
+        self._held = held
 
     @contextlib.contextmanager
     def _enter(self, index: int) -> Iterator[None]:
@@ -110,7 +120,12 @@ class _InnerLowering(GraphLowering):
     def _lower(
         self, index: int, op: Op, inputs: Mapping[str, Tensor], prefix: str = ""
     ) -> dict[str, Tensor]:
+        if not prefix:
+            inputs = {**self._given_from_outside(index, op), **inputs}
         outputs = super()._lower(index, op, inputs, prefix)
+        for port, slot in running_in(op, self._graph.nodes[index], self._attrs[index]):
+            if slot in self._held and not prefix:
+                self._held[slot] = outputs[port + UPDATED]
         rule = self._registry.gradient_of(op.name)
         floats = {port: tensor for port, tensor in inputs.items() if tensor.dtype in FLOATS}
         if self._graph.backward is not None or not floats or (rule and rule.derived_from):
@@ -124,6 +139,10 @@ class _InnerLowering(GraphLowering):
                         out, [*floats.values()], gradients
                     )
         return declared
+
+    def _given_from_outside(self, index: int, op: Op) -> dict[str, Tensor]:
+        names = ((port, nested_name(self._graph.nodes[index], port)) for port in op.interior.slots)
+        return {port: self._held[name] for port, name in names if name in self._held}
 
     def _apply(
         self,

@@ -12,6 +12,7 @@ from opserve_kernels.ir.builder import AnyBuilder, Builder
 from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.tensor import Tensor, check_indexable
 from opserve_kernels.ops.attrs import Attrs
+from opserve_kernels.ops.interior import UPDATED
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -57,7 +58,10 @@ class GraphLowering:
         if graph.backward is not None:
             self._backward_pass(graph.backward)
         results = {name: self._value("outputs", name) for name in graph.wanted}
-        return self._forward[0].outputs if graph.wants_all else results
+        if not graph.wants_all:
+            return results
+        updates = {port + UPDATED for port in self._registry[graph.nodes[0].op].interior.running}
+        return {name: t for name, t in self._forward[0].outputs.items() if name not in updates}
 
     def _input(self, name: str, spec: Spec) -> Tensor:
         subject = f"{self._graph.label(0)}: {name}" if self._graph.is_single_op else quote(name)

@@ -25,7 +25,9 @@ def with_stored_weights(model: Op, home: str) -> Op:
                 given[name] = builder.weight(key, model.weights[name])
         return model.lowering(builder, attrs, **given)
 
-    return replace(model, lowering=lowering)
+    slots = model.interior.slots.items()
+    housed = {port: slot if slot.owner else slot._replace(home=home) for port, slot in slots}
+    return replace(model, lowering=lowering, interior=model.interior._replace(slots=housed))
 
 
 def weight_named(program_input: str) -> tuple[str, str] | None:

@@ -50,7 +50,10 @@ class Node:
 class Model:
     opset: int
     node_count: int  # in the file
+    producer: str = ""
     inputs: list[str] = field(default_factory=list)
+    defaulted: list[str] = field(default_factory=list)  # inputs that are otherwise constants
+    initializers: set[str] = field(default_factory=set)
     outputs: dict[str, str] = field(default_factory=dict)  # each one's value
     weights: dict[str, Spec] = field(default_factory=dict)
     constants: dict[str, HostArray] = field(default_factory=dict)

@@ -42,14 +42,16 @@ def read(file: Proto) -> Model:
     """Read and check a model. The weights' values may be absent."""
     graph = file.graph
     _check_counts(graph)
-    model = Model(_opset(file), len(graph.node))
+    model = Model(_opset(file), len(graph.node), file.producer_name)
     _refuse_what_is_missing(file, model.opset)
     _add_tensors(model, graph)
     for port in graph.input:
-        # Before version 4 of the format, every initializer was listed among the inputs too.
         if (name := checked_name(port.name)) not in model.weights and name not in model.constants:
             _define(model, name, declared_type(port)[0])
             model.inputs.append(name)
+        # Before version 4 of the format, every initializer had to be listed among the inputs too.
+        elif name in model.constants and name in model.initializers and file.ir_version >= 4:
+            model.defaulted.append(name)
     nodes = [_node(n, proto, model) for n, proto in enumerate(graph.node) if not is_constant(proto)]
     model.nodes = _in_order(nodes, model)
     for node in model.nodes:
@@ -61,7 +63,7 @@ def read(file: Proto) -> Model:
         except OpError as error:
             raise OpError(f"{node.label}: {error}") from None
     _add_outputs(model, graph)
-    named = {*model.inputs, *model.outputs}
+    named = {*model.inputs, *model.defaulted, *model.outputs}
     for port in (*graph.output, *graph.input):
         if port.name in named and (shape := declared_type(port)[1]) is not None:
             model.shapes[port.name] = shape
@@ -85,6 +87,8 @@ def _opset(file: Proto) -> int:
     versions = {entry.version for entry in file.opset_import if entry.domain in _STANDARD}
     if len(versions) != 1 or min(versions) not in OPSETS:
         got = quote(sorted(versions)) if versions else "none"
+        if len(versions) == 1 and min(versions) < OPSETS[0]:
+            got += f"; onnx.version_converter.convert_version(model, {OPSETS[0]}) upgrades a file"
         raise OpError(f"expected one opset from {OPSETS[0]} to {OPSETS[-1]}, got {got}")
     return int(min(versions))
 
@@ -144,6 +148,8 @@ def _add_tensors(model: Model, graph: Proto) -> None:
     for name, tensor, is_initializer in tensors_in(graph):
         spec = spec_of_tensor(name, tensor)
         _define(model, name, spec.dtype)
+        if is_initializer:
+            model.initializers.add(name)
         if is_weight(spec, is_initializer=is_initializer):
             model.weights[name] = spec
         elif (room := room - spec.nbytes) >= 0:

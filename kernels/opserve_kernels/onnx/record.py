@@ -8,7 +8,9 @@ import numpy as np
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.ir.builder import AnyBuilder
 from opserve_kernels.ir.tensor import Tensor
+from opserve_kernels.onnx.interior import interior_of, taking, trains_statistics
 from opserve_kernels.onnx.lowering import Lowering, check_shapes
+from opserve_kernels.onnx.model import Model, Node
 from opserve_kernels.onnx.reader import read
 from opserve_kernels.onnx.samples import example_call
 from opserve_kernels.onnx.simplify import is_random, simplify
@@ -16,6 +18,8 @@ from opserve_kernels.onnx.wire import parse
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
 from opserve_kernels.ops.bounds import Bound, Case
 from opserve_kernels.ops.record import Input, Op
+
+_KEPT_FORMS = 2  # of a model, each for the calls that replace the same constants
 
 
 def _bound(node_count: int, case: Case) -> Bound:
@@ -26,19 +30,33 @@ def _bound(node_count: int, case: Case) -> Bound:
     return Bound(16 * case.epsilon * sizes, 0, is_elementwise=False, intermediates=sizes)
 
 
+def _has_modes(node: Node) -> bool:
+    return is_random(node) or trains_statistics(node)
+
+
 def model_op(name: str, definition: bytes) -> Op:
     """`definition` is from `read_model`. Whoever runs the op gives it every weight."""
-    model = read(parse(definition))
-    simplify(model)
+    original = read(parse(definition))
+    interior = interior_of(original)
+    optional = {*original.defaulted, *interior.slots}.difference(original.weights)
+
+    @functools.lru_cache(maxsize=_KEPT_FORMS)
+    def simplified(given: frozenset[str]) -> Model:
+        simplify(form := taking(original, interior, sorted(given)))
+        return form
+
+    model = simplified(frozenset())
 
     def lowering(builder: AnyBuilder, attrs: Attrs, /, **given: Tensor) -> dict[str, Tensor]:
         for needed in (*model.inputs, *model.weights):
             if needed not in given:
                 raise OpError(f"{quote(needed)}: this input is required")
-        check_shapes(model, given)
+        form = simplified(taken) if (taken := frozenset(optional & given.keys())) else model
+        check_shapes(form, given)
         is_test = isinstance(attrs, ModelAttrs) and attrs.is_test
-        return Lowering(model, builder, is_test=is_test).outputs(given)
+        return Lowering(form, builder, is_test=is_test).outputs(given)
 
+    required, has_modes = set(model.inputs), any(map(_has_modes, model.nodes))
     bound = functools.partial(_bound, model.node_count)
     return Op(
         name=name,
@@ -46,11 +64,11 @@ def model_op(name: str, definition: bytes) -> Op:
         f"It is in opset {model.opset}. Each of its {len(model.weights)} weights is an optional "
         "input, which takes the stored one's place.",
         inputs={
-            port: Input((model.dtypes[port],), optional=port in model.weights)
-            for port in (*model.inputs, *model.weights)
+            port: Input((model.dtypes[port],), optional=port not in required)
+            for port in (*model.inputs, *model.defaulted, *model.weights)
         },
-        outputs=tuple(model.outputs),
-        attrs=ModelAttrs if any(map(is_random, model.nodes)) else Attrs,
+        outputs=tuple(original.outputs),
+        attrs=ModelAttrs if has_modes else Attrs,
         example=example_call(model),
         lowering=lowering,
         bound=bound,
@@ -59,5 +77,6 @@ def model_op(name: str, definition: bytes) -> Op:
         weights=model.weights,
         node_count=max(1, model.node_count),
         declared_shapes=model.shapes,
-        output_dtypes={port: model.dtypes[port] for port in model.outputs},
+        output_dtypes={port: model.dtypes[port] for port in original.outputs},
+        interior=interior,
     )

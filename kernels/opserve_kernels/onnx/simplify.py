@@ -39,7 +39,7 @@ class _Pruner:
             except OpError as error:
                 raise OpError(f"{node.label}: {error}") from None
         model.nodes = kept
-        model.outputs = {name: self._same.get(name, name) for name in model.outputs}
+        model.outputs = {name: self._same.get(v, v) for name, v in model.outputs.items()}
 
     def _resolve(self, node: Node) -> None:
         constants = self._model.constants

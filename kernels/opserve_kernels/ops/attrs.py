@@ -156,6 +156,6 @@ class RandomAttrs(Attrs):
 
 
 class ModelAttrs(RandomAttrs):
-    """The attributes of a model that has random nodes."""
+    """The attributes of a model that has random nodes, or batch norms in training mode."""
 
-    is_test: bool = Field(False, description="Inference: drop nothing.")
+    is_test: bool = Field(False, description="Inference: drop nothing, and use running statistics.")

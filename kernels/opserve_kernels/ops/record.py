@@ -15,6 +15,7 @@ from opserve_kernels.ir.builder import AnyBuilder, Builder
 from opserve_kernels.ir.tensor import Tensor, check_indexable
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs, RandomAttrs
 from opserve_kernels.ops.bounds import BoundRule
+from opserve_kernels.ops.interior import NO_INTERIOR, UPDATED, Interior
 from opserve_kernels.ops.list_kinds import ListKind
 
 Lowering = Callable[..., Tensor | tuple[Tensor, ...] | dict[str, Tensor]]
@@ -76,6 +77,7 @@ class Op:
     # What a model's file says of its inputs' and outputs' shapes. A free size is given by its name.
     declared_shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     output_dtypes: Mapping[str, str] = field(default_factory=dict)
+    interior: Interior = NO_INTERIOR  # a stored op's. Its slots are further optional inputs.
 
     @functools.cached_property
     def example_attrs(self) -> Mapping[str, Any]:
@@ -97,7 +99,10 @@ class Op:
 
     def input(self, name: str) -> Input:
         """Look up an input, by a name that `input_name` returned."""
-        return self.inputs.get(name) or self.inputs["x1"]
+        if declared := self.inputs.get(name):
+            return declared
+        slot = self.interior.slots.get(name)
+        return Input((slot.spec.dtype,), True, slot.spec.dtype) if slot else self.inputs["x1"]
 
     def input_names(self, spellings: Iterable[str]) -> dict[str, str]:
         """Each input that was given, in the op's order, mapped to the caller's name for it."""
@@ -116,14 +121,16 @@ class Op:
             if name not in given:
                 got = ", ".join(list(given)[:16]) or "none"
                 raise OpError(f"{name}: this input is required; got {got}")
-        return {name: given[name] for name in (*numbered, *self.inputs) if name in given}
+        return {name: given[name] for name in (*numbered, *self.inputs) if name in given} | given
 
     def input_name(self, spelling: str) -> str:
-        if self.is_variadic and _NUMBERED.fullmatch(spelling):
+        if spelling in self.interior.slots or (self.is_variadic and _NUMBERED.fullmatch(spelling)):
             return spelling
         return _resolve("input", spelling, self.inputs)
 
     def output_name(self, spelling: str) -> str:
+        if spelling.endswith(UPDATED) and spelling.removesuffix(UPDATED) in self.interior.running:
+            return spelling
         stem = spelling.removesuffix("_grad")
         if (
             self.is_variadic

@@ -105,20 +105,23 @@ def _running(old: Expr, new: Expr, momentum: Expr) -> Expr:
 def batch_normalization(
     c: Context, x: Tensor, *given: Tensor, epsilon: float, momentum: float, training_mode: int = 0
 ) -> list[Tensor]:
+    """In training mode it may be given its statistics again, and then returns them as PyTorch
+    updates them, after the outputs that ONNX defines."""
     builder, channels = c.builder, x.shape[1] if x.rank > 1 else 1
     if len(c.node.outputs) > 1 and not training_mode:
         raise FileError("expected one output, unless training_mode is set")
-    for name, each in zip(("scale", "b", "input_mean", "input_var"), given, strict=True):
+    for name, each in zip(("scale", "b", "input_mean", "input_var"), given[:4], strict=True):
         expect_shape(name, each, (channels,))
     along = (channels, *[1] * (x.rank - 2)) if x.rank > 1 else ()
-    scale, bias, centre, variance = (builder.reshape(each, along) for each in given)
-    running = []
-    if training_mode:
+    scale, bias, centre, variance = (builder.reshape(each, along) for each in given[:4])
+    running = list(given[2:]) if training_mode else []
+    if training_mode and not c.is_test:
         centre, variance = _moments(c, x, [axis for axis in range(x.rank) if axis != 1])
-        running = [
-            c.apply(_running, old, builder.reshape(new, (channels,)), momentum)
-            for old, new in zip(given[2:], (centre, variance), strict=True)
-        ]
+        moments = [centre, variance]
+        if (count := x.size // max(1, channels)) > 1:  # one value says nothing of a variance
+            moments += [centre, c.apply(mul, variance, count / (count - 1))]
+        for place, (old, new) in enumerate(zip(running, moments, strict=False)):
+            running[place] = c.apply(_running, old, builder.reshape(new, (channels,)), momentum)
     epsilon_ = builder.number(epsilon, WIDE)
     gain = c.apply(_gain, variance, epsilon_, scale, dtype=working_dtype(x.dtype))
     return [c.apply(_standardised, x, centre, gain, bias), *running]
