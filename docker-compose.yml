@@ -48,7 +48,8 @@ services:
     command: ["opserve:8000", --storage.tsdb.path=/prometheus]
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
     environment:
-      OPSERVE_API_KEYS: ${OPSERVE_API_KEYS:-}
+      # Only an admin's key shows the metrics of every team's private ops.
+      OPSERVE_API_KEYS: ${PROMETHEUS_KEY:-${OPSERVE_API_KEYS:-}}
       OPSERVE_TLS_CERT: ${OPSERVE_TLS_CERT:-}
     volumes: ["./deploy/prometheus:/etc/opserve:ro", "metrics:/prometheus"]
 

@@ -81,6 +81,8 @@ def test_settings_and_keys_reach_the_containers(services, tmp_path, shell, keys)
     assert resolved["opserve"]["environment"] == shared | inside
     assert published(resolved["opserve"]) == [("192.0.2.1", "8443", 8000)]
     assert resolved["prometheus"]["environment"] == shared
+    own_key = services(*MONITORING, PROMETHEUS_KEY="d", **shell)["prometheus"]["environment"]
+    assert own_key["OPSERVE_API_KEYS"] == "d"
     assert published(resolved["prometheus"]) == [("127.0.0.1", "9090", 9090)]
 
 

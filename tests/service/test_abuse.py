@@ -1,7 +1,9 @@
 """One caller cannot use up the front end's memory or descriptors, or shut other callers out."""
 
 import contextlib
+import http.client
 import json
+import socket
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -162,6 +164,24 @@ def test_urllib_hears_why_its_body_was_refused(small, key, status):
     with pytest.raises(urllib.error.HTTPError) as refusal:
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
     assert json.load(refusal.value)["status"] == status
+
+
+@pytest.mark.slow
+def test_long_descriptions_that_nobody_reads_are_not_all_kept(small):
+    """Each is over the eighth of the budget that they may hold, and over what a socket takes."""
+    space = Space(small)
+    for part in "ab":
+        assert space.put(**{f"{part}{n:😀>255}": 1 for n in range(4500)}).status_code == 200
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for _ in range(2):
+            request = head(space.path, 0, KEY, method="GET")
+            connections.append(stack.enter_context(raw_connection(small, request)))
+            connections[-1].recv(1, socket.MSG_PEEK)
+        assert len(json.loads(raw_reply(connections[1])[2])["tensors"]) == 9000
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            raw_reply(connections[0])
+    small.http.delete(space.path)
 
 
 def test_idle_connections_make_room_for_new_ones(small):

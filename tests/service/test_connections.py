@@ -214,8 +214,17 @@ def test_tls(start_server, tmp_path):
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     issued.private_key_pem.write_to_path(tmp_path / "key.pem")
-    server = start_server("--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem")
+    files = "--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem"
+    server = start_server(*files, "--max-connections", 16, "--client-timeout", 600)
     assert server.url.startswith("https://")
+    with contextlib.ExitStack() as stack:  # those that never shake hands count too
+        silent = [stack.enter_context(raw_connection(server)) for _ in range(17)]
+        assert is_closed(silent[0])
+        with Client(server.url, verify=trusting, retries=0) as ops:
+            assert ops.scale(1, scale=2) == 2
+            for _ in range(20):  # and those that fail to are forgotten
+                with raw_connection(server, CALL) as plain:
+                    plain.makefile("rb").read()
     x = np.arange(3 << 20, dtype="f4")
     with Client(server.url, verify=trusting) as ops:
         for factor in (2, 4):
@@ -225,6 +234,9 @@ def test_tls(start_server, tmp_path):
         urllib.request.urlopen(unread, context=trusting)
     with Client(server.url, retries=0) as ops, pytest.raises(ConnectionFailedError, match="CERTIF"):
         ops.gelu(1)
+    server.process.terminate()
+    assert (server.process.wait(60), "Traceback" in server.log) == (0, False)
+    assert '"error"' not in server.log  # as when the stop waits for a connection that has gone
 
 
 def test_a_bad_path_with_a_long_body_is_refused_quietly(server):

@@ -27,6 +27,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from opserve.http.pace import Pace, Wait
 from opserve.http.request_ids import new_request_id
+from opserve.http.unread import UnreadReplies
 from opserve.memory import Arena
 from opserve.problems import MEDIA_TYPE, ProblemError
 
@@ -90,6 +91,7 @@ class Connection(HttpToolsProtocol):
     client_timeout: ClassVar[float]
     transfer_timeout: ClassVar[float]
     limit: ClassVar[int]  # on open connections
+    unread: ClassVar[UnreadReplies]
     # Idle connections, oldest first. They are closed to make room for new ones.
     _spare: ClassVar[OrderedDict["Connection", None]] = OrderedDict()
 
@@ -113,6 +115,10 @@ class Connection(HttpToolsProtocol):
         self._pace = Pace()
         self._tick = min(self.client_timeout, self.timeout_keep_alive) / _TICKS
         self._timer = self.loop.call_later(self._tick, self._watch)
+        self._count_in()
+
+    def _count_in(self) -> None:
+        self.connections.add(self)
         self._spare[self] = None
         if len(self.connections) > self.limit:
             longest_spare, _ = self._spare.popitem(last=False)
@@ -123,9 +129,14 @@ class Connection(HttpToolsProtocol):
         self.abandon()
         self._timer.cancel()
         self._spare.pop(self, None)
+        self.unread.remove(self.transport)
         self._discard_input()
         self._reader = None  # it refers back, and a cycle would wait for the garbage collector
         super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self.unread.remove(self.transport)
+        super().resume_writing()
 
     def begin_call(self, arena: Arena) -> None:
         self._arena = arena
@@ -276,6 +287,9 @@ class Connection(HttpToolsProtocol):
             return
         if length > COPIED_BYTES:
             self.transport.writelines([head, *pieces])
+            uncounted = length - (self._arena.charged if self._arena else 0)
+            if uncounted > COPIED_BYTES and self.flow.write_paused:
+                self.unread.add(self.transport, uncounted)
         elif length or head:
             self.transport.write(b"".join([head, *pieces]))
 

@@ -13,6 +13,8 @@ import uvicorn
 from opserve.http.app import create_app
 from opserve.http.connection import Connection
 from opserve.http.endpoint import Service
+from opserve.http.tls import TlsConnection
+from opserve.http.unread import UnreadReplies
 from opserve.problems import StartError
 
 # Longer than clients and load balancers keep an idle connection, so they are the ones to close.
@@ -25,10 +27,11 @@ class Server(uvicorn.Server):
         Connection.client_timeout = settings.client_timeout
         Connection.transfer_timeout = settings.transfer_timeout
         Connection.limit = settings.connection_limit
+        Connection.unread = UnreadReplies(service.memory.budget // 8)
         config = uvicorn.Config(
             create_app(service),
             interface="asgi3",
-            http=Connection,
+            http=TlsConnection if settings.tls_cert else Connection,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -44,6 +47,8 @@ class Server(uvicorn.Server):
             config.load()
         except (ssl.SSLError, OSError) as error:
             raise StartError(f"--tls-cert and --tls-key did not load: {error}") from None
+        if config.ssl:
+            TlsConnection.context, config.ssl = config.ssl, None
         super().__init__(config)
         self._service = service
         self._stop_signals = stop_signals
