@@ -15,6 +15,8 @@ from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.shapes import broadcast_together
 
+_MOST_NAMED = 4  # inputs in one message
+
 
 class Context:
     node: Node
@@ -23,6 +25,8 @@ class Context:
         self.builder = builder
         self.opset = opset
         self.is_test = is_test
+        self.given: dict[str, Shape] = {}  # the model's inputs
+        self.sources: dict[str, int] = {}  # by value, a bit for each input that it follows from
         self._tensors: dict[int, Tensor] = {}  # by the array's identity
         self._arrays: dict[int, HostArray] = {}  # by the tensor's id
 
@@ -31,6 +35,18 @@ class Context:
             tensor = self._tensors[id(values)] = self.builder.constant(values)
             self._arrays[tensor.id] = values
         return tensor
+
+    def origin(self, *names: str) -> str:
+        """For a message: the caller's inputs that these values follow from, if there are any."""
+        bits = functools.reduce(int.__or__, (self.sources.get(name, 0) for name in names), 0)
+        inputs = [item for number, item in enumerate(self.given.items()) if bits >> number & 1]
+        listed = [f"{quote(name)} of shape {list(shape)}" for name, shape in inputs[:_MOST_NAMED]]
+        more = f" and {len(inputs) - _MOST_NAMED} more" * (len(inputs) > _MOST_NAMED)
+        return f" (from the input{'s' * (len(inputs) > 1)} {', '.join(listed)}{more})" * bool(bits)
+
+    def described(self, name: str) -> str:
+        """A value's name for a message. The caller knows only those of the model's inputs."""
+        return quote(name) + ("" if name in self.given else self.origin(name))
 
     def values_of(self, tensor: Tensor) -> HostArray | None:
         """A tensor's values, if it is a constant."""

@@ -53,11 +53,15 @@ class Lowering:
     def outputs(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Lower the model, and return its outputs. `given` has every input and weight."""
         self._values.update(given)
+        context = self._context
+        context.given = {name: given[name].shape for name in self._model.inputs if name in given}
+        context.sources = {name: 1 << number for number, name in enumerate(context.given)}
         try:
             self._add(self._model.nodes)
         except OpError as error:
             assert self.node is not None
-            raise type(error)(f"{self.node.label}: {error}") from None
+            origin = "" if isinstance(error, FileError) else context.origin(*self.node.reads)
+            raise type(error)(f"{self.node.label}: {error}{origin}") from None
         # Two outputs may be one value, and each needs an id of its own for its gradient.
         builder, outputs = self._context.builder, {}
         for name, value in self._model.outputs.items():
@@ -66,7 +70,7 @@ class Lowering:
         return outputs
 
     def _add(self, nodes: Sequence[Node]) -> None:
-        values, builder = self._values, self._context.builder
+        values, builder, sources = self._values, self._context.builder, self._context.sources
         for node in nodes:
             self.node, label = node, f"{builder.label}: {node.label}"
             builder.begin_node(label)
@@ -74,12 +78,15 @@ class Lowering:
             if results is None:
                 self._add(node.spelling)
                 continue
+            bits = 0
+            for name in node.reads:
+                bits |= sources.get(name, 0)
             for name, result in zip(node.outputs, results, strict=False):
                 if not 0 < result.size <= MAX_GROWN_ELEMENTS or len(result.shape) > MAX_RANK:
                     self._check_size(node, result)
                 if isinstance(result, Tensor):
                     builder.check_for_nans(label, result)
-                values[name] = result
+                values[name], sources[name] = result, bits
             if len(builder.steps) > self._most_steps:
                 raise FileError(f"expected a model of at most {MAX_STEPS} steps, got more")
 

@@ -15,12 +15,12 @@ from opserve_kernels.ops.indexing import take, take_along
 
 def check_indices(c: Context, index: Tensor, size: int, guarded: Tensor) -> None:
     """Check the node's last input as indices. A constant is checked now, and not on each run."""
-    name, values = quote(c.node.inputs[-1]), c.values_of(index)
+    name, values = c.node.inputs[-1], c.values_of(index)
     if values is None or values.size > 1:
-        c.builder.check_indices(name, index, range(-size, size), guarded)
+        c.builder.check_indices(c.described(name), index, range(-size, size), guarded)
     elif values.size and not -size <= values.item() < size:
         got = f"{values.item()} at {[0] * values.ndim}"
-        raise OpError(f"{name}: expected indices in [{-size}, {size}), got {got}")
+        raise OpError(f"{quote(name)}: expected indices in [{-size}, {size}), got {got}")
 
 
 @operator("Gather")
@@ -70,7 +70,7 @@ def gather_nd(c: Context, x: Tensor, index: Tensor, *, batch_dims: int = 0) -> T
     places = builder.reshape(flat, (math.prod(batch), math.prod(index.shape[batch_dims:-1]), 1))
     out = builder.reshape(builder.gather(rows, places), index.shape[:-1] + rest)
     for number, (column, size) in enumerate(zip(columns, sizes, strict=True)):
-        name = f"{quote(c.node.inputs[1])}[..., {number}]"
+        name = f"{quote(c.node.inputs[1])}[..., {number}]{c.origin(c.node.inputs[1])}"
         indices = builder.reshape(column, index.shape[:-1])
         builder.check_indices(name, indices, range(-size, size), out)
     return out
