@@ -478,7 +478,7 @@ class _Methods(
     def cos(self, x: In) -> One:
         """The cosine.
 
-        out = cos x, in radians. It is NaN where |x| is above 2³⁰.
+        out = cos x, in radians.
         """
         inputs = {"x": x}
         attrs: dict[str, Any] = {}
@@ -995,7 +995,7 @@ class _Methods(
     def sin(self, x: In) -> One:
         """The sine.
 
-        out = sin x, in radians. It is NaN where |x| is above 2³⁰.
+        out = sin x, in radians.
         """
         inputs = {"x": x}
         attrs: dict[str, Any] = {}

@@ -49,6 +49,12 @@ def terms(dtype, *parts):
     return within(dtype, sum(parts[1:], start=parts[0]), largest, 2)
 
 
+def chained(upstream, slope):
+    """upstream·slope, except that an upstream 0 gives 0, and so does a slope of 0 unless the
+    upstream gradient is NaN."""
+    return np.where((upstream == 0) | ((slope == 0) & ~np.isnan(upstream)), 0, upstream * slope)
+
+
 def summed(parts, axes, keepdims=False):
     """A sum that is accumulated in float64, or in int64."""
     if parts.dtype.kind == "i":

@@ -65,7 +65,10 @@ def points(name, dtype, count):
         return np.concatenate(parts).astype(dtype)
     if name in ("sin", "cos"):
         quarter_turns = with_neighbours(np.floor(binades(0, 29)) * (np.pi / 2), dtype)
-        parts = [binades(-2, 30), quarter_turns, [2**30]]
+        # One angle in each binade uses every bit of the table of 1/2π.
+        large = np.ldexp(rng.uniform(1, 1.99, info.maxexp - 30), range(30, info.maxexp))
+        parts = [binades(-2, 30), quarter_turns, with_neighbours([2**30, 1.7e9], dtype), large]
+        parts += [binades(30, info.maxexp - 1e-3), [info.max]]
     else:
         half_doublings = np.floor(binades(0, math.log2(info.maxexp)) * 4) * math.log(2) / 4
         edges = [1, reach, -math.log(info.smallest_normal), *half_doublings[: count // 3]]

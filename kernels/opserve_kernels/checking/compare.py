@@ -141,7 +141,9 @@ class _Judge:
             allowed = _allowed(case, bound, dtype, shift, tolerance)
             is_same |= _overflows_alike(got, truth, allowed, self.own[name])
             if not tolerance.strict:
-                is_excused = np.isnan(got) & bound.may_be_nan & ~is_same
+                is_excused = np.isnan(got) & ~is_same
+                if is_excused.any():
+                    is_excused &= bound.may_be_nan | _is_zero_times_infinity(case)
                 is_same, excused = is_same | is_excused, int(is_excused.sum())
             inputs = _aligned(self.inputs, truth.shape) if bound.is_elementwise else {}
         elif dtype == "int64":
@@ -153,6 +155,16 @@ class _Judge:
             doubt = self.random.doubt(self._flushed["x"], got, self.attrs, dtype)
         error = np.where(is_same, 0, error)
         return Comparison(dtype, got, truth, error, allowed, inputs, excused, doubt)
+
+
+def _is_zero_times_infinity(case: Case) -> HostArray | bool:
+    """Where an ordinary kernel's gradient is NaN because a 0 meets ∞ or NaN, and ours is not."""
+    upstream = {
+        name: np.where(array == 0, 1, np.where(np.isinf(array), np.nan, array))
+        for name, array in case.inputs.items()
+        if name.endswith("_grad")
+    }
+    return bool(upstream) and np.isfinite(case.truth) & ~np.isfinite(case.again(**upstream))
 
 
 def _integer_error(got: HostArray, truth: HostArray, rounded: HostArray) -> HostArray:

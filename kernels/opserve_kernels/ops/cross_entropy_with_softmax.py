@@ -1,5 +1,6 @@
 from opserve_kernels.dtypes import working_dtype
 from opserve_kernels.ir.builder import Builder
+from opserve_kernels.ir.formula.derivative import chained
 from opserve_kernels.ir.formula.expr import Expr, fma, select
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
@@ -22,7 +23,8 @@ def probability(logit: Expr, peak: Expr, share: Expr) -> Expr:
 
 def surprise_grad(softmax: Expr, label: Expr, mass: Expr, loss_grad: Expr) -> Expr:
     """A padding row has no label mass, and may have no softmax either."""
-    return loss_grad * select(mass.equals(0), -label, fma(softmax, mass.to(softmax.dtype), -label))
+    slope = select(mass.equals(0), -label, fma(softmax, mass.to(softmax.dtype), -label))
+    return chained(loss_grad, slope)
 
 
 def _bound(case: Case) -> Bound:

@@ -82,7 +82,7 @@ def erf(x: Value) -> Value:
 def sin(x: Value) -> Value:
     """The sine.
 
-    out = sin x, in radians. It is NaN where |x| is above 2³⁰.
+    out = sin x, in radians.
     """
     return values.sin(x)
 
@@ -91,7 +91,7 @@ def sin(x: Value) -> Value:
 def cos(x: Value) -> Value:
     """The cosine.
 
-    out = cos x, in radians. It is NaN where |x| is above 2³⁰.
+    out = cos x, in radians.
     """
     return values.cos(x)
 

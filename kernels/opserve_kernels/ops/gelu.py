@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from opserve_kernels.ir.builder import Builder
+from opserve_kernels.ir.formula.derivative import chained
 from opserve_kernels.ir.formula.expr import Expr, fma, select
 from opserve_kernels.ir.formula.special import (
     LOG2_E,
@@ -63,13 +64,13 @@ def tanh_form(x: Expr) -> Expr:
 def exact_grad(x: Expr, out_grad: Expr) -> Expr:
     a, ratio, decay = normal_tail(x)
     slope = fma(a, -1 / math.sqrt(2 * math.pi), ratio) * decay
-    return out_grad * select(x > 0, 1 - slope, slope)
+    return chained(out_grad, select(x > 0, 1 - slope, slope))
 
 
 def tanh_form_grad(x: Expr, out_grad: Expr) -> Expr:
     a, ratio, decay = _logistic_tail(x)
     slope = fma(-(a * ratio), fma(a * a, 3 * CUBIC, LINEAR), 1) * ratio * decay
-    return out_grad * select(x > 0, 1 - slope, slope)
+    return chained(out_grad, select(x > 0, 1 - slope, slope))
 
 
 def _bound(case: Case) -> Bound:

@@ -2,6 +2,7 @@ import operator
 
 from opserve_kernels.dtypes import NUMBERS, working_dtype
 from opserve_kernels.ir.builder import Builder
+from opserve_kernels.ir.formula.derivative import chained
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs
@@ -40,6 +41,6 @@ def multiply_grad(
     expect_shape("out_grad", out_grad, broadcast_shape(x=x, y=y))
     working = working_dtype(x.dtype)
     return (
-        sum_to(builder, builder.map(operator.mul, out_grad, y, dtype=working), x),
-        sum_to(builder, builder.map(operator.mul, out_grad, x, dtype=working), y),
+        sum_to(builder, builder.map(chained, out_grad, y, dtype=working), x),
+        sum_to(builder, builder.map(chained, out_grad, x, dtype=working), y),
     )

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from opserve_kernels.dtypes import ITEM_BYTES, HostArray, working_dtype
 from opserve_kernels.ir.builder import Builder
+from opserve_kernels.ir.formula.derivative import unless_unused
 from opserve_kernels.ir.formula.elementary import maximum, rsqrt
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
 from opserve_kernels.ir.formula.kernel import ROW_BLOCK
@@ -91,10 +92,17 @@ def _normalised(x: Expr, unit: Expr, gain: Expr, *shifts: Expr) -> Expr:
     return (_deviation(x, unit, shifts[0]) + shifts[1] if shifts else x * unit) * gain
 
 
+def _if_used(upstream: Expr, normal: Expr) -> Expr:
+    return unless_unused(upstream, upstream * normal)
+
+
 def _pulled_back(
     pull: Expr, normal: Expr, gain: Expr, share: Expr, along: Expr, *total: Expr
 ) -> Expr:
-    return fma(normal, along * share, pull + total[0] * share if total else pull) * gain
+    """A row with no upstream gradient gives zeros, even if its statistics are not finite."""
+    level = pull + total[0] * share if total else pull
+    projected = select(along.equals(0), level, fma(normal, along * share, level))
+    return _if_used(projected, gain)
 
 
 class _Norm:
@@ -156,9 +164,9 @@ class _Norm:
         builder, rows = self._builder, range(self._first)
         gain = self._map(_true_gain, *self._statistics)
         normal, pull = self._map(_normalised, *self._recipe), self._weighted(upstream, weight)
-        totals = [self._sum(operator.mul, pull, normal)]
+        totals = [self._sum(_if_used, pull, normal)]
         totals += [self._sum(identity, pull)] if self._is_centred else []
-        terms = [(weight, self._map(operator.mul, upstream, normal)), (bias, upstream)]
+        terms = [(weight, self._map(_if_used, upstream, normal)), (bias, upstream)]
         others = [
             builder.reshape(
                 builder.reduce("sum", t, rows, is_wide=False) if rows else t, like.shape

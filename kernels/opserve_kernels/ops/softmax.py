@@ -7,6 +7,7 @@ from pydantic import Field
 
 from opserve_kernels.dtypes import HostArray, working_dtype
 from opserve_kernels.ir.builder import AnyBuilder, Builder
+from opserve_kernels.ir.formula.derivative import chained
 from opserve_kernels.ir.formula.elementary import log1p
 from opserve_kernels.ir.formula.expr import Expr, fma, select
 from opserve_kernels.ir.formula.special import exp_of_negative
@@ -31,7 +32,7 @@ def weight(x: Expr, peak: Expr) -> Expr:
 
 
 def project(out: Expr, out_grad: Expr, overlap: Expr) -> Expr:
-    return out * (out_grad.to(out.dtype) - overlap)
+    return chained(out_grad.to(out.dtype) - overlap, out)
 
 
 def probabilities(
@@ -58,7 +59,7 @@ def _share_of_one(total: Expr) -> Expr:
 
 def _gradient(builder: AnyBuilder, out: Tensor, out_grad: Tensor, axis: int) -> Tensor:
     working = working_dtype(out.dtype)
-    products = builder.map(operator.mul, out, out_grad, dtype=working)
+    products = builder.map(chained, out_grad, out, dtype=working)
     overlap = builder.convert(builder.reduce("sum", products, [axis]), working)
     return builder.map(project, out, out_grad, overlap)
 
@@ -170,7 +171,8 @@ def _pull(out_grad: Expr, x: Expr, peak: Expr, pull: Expr, total: Expr, excess: 
     """out_grad - softmax·total. A softmax above a half is taken as 1 less the others' sum, which
     keeps the digits of a confident row's gradient."""
     of_winner = fma(pull, excess, out_grad - total)
-    return select(x.equals(peak) & (excess < 1), of_winner, fma(-weight(x, peak), pull, out_grad))
+    pulled = select(x.equals(peak) & (excess < 1), of_winner, fma(-weight(x, peak), pull, out_grad))
+    return select(total.equals(0), out_grad, pulled)  # a masked row may have no softmax
 
 
 @op("out", example={"x": [[1, 2, 3]]}, bound=_log_bound, gradient_bound=_log_gradient_bound)

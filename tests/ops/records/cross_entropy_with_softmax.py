@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.ops.accuracy import Near, summed, within
+from tests.ops.accuracy import Near, chained, summed, within
 from tests.ops.record import Record, Refusal, Sample
 from tests.ops.records import softmax as softmaxes
 
@@ -16,7 +16,7 @@ def backward(dtype, /, label, softmax, loss_grad):
     mass = summed(label, (-1,), keepdims=True)
     softmax = np.where(mass.value == 0, 0, softmax)
     size = abs(loss_grad) * np.maximum(abs(softmax * mass.value), abs(label))
-    true = within(dtype, loss_grad * (softmax * mass.value - label), size, 3)
+    true = within(dtype, chained(loss_grad, softmax * mass.value - label), size, 3)
     return Near(true.value, true.error + abs(loss_grad * softmax) * mass.error)
 
 

@@ -6,8 +6,6 @@ from scipy import special
 from tests.ops.accuracy import WIDE, Near, epsilon, floor, within
 from tests.ops.record import Record
 
-LARGEST_ANGLE = 2**30
-
 
 def _sigmoid(x):
     return special.expit(x)
@@ -20,10 +18,6 @@ def _bell(x):
 def _limited(x):
     """Past this, silu and its slope are at their limits. It keeps ∞·0 out of their formulas."""
     return np.clip(x, -5000, 5000)
-
-
-def _wave(function):
-    return lambda x: np.where(abs(x) <= LARGEST_ANGLE, function(x), np.nan)
 
 
 # The function, its slope, and the epsilons that the function may be off by.
@@ -40,8 +34,8 @@ FUNCTIONS = {
         lambda x: np.exp(-x * x) / np.sqrt(np.arctan(WIDE(1))),
         4,
     ),
-    "sin": (_wave(np.sin), _wave(np.cos), 4),
-    "cos": (_wave(np.cos), _wave(lambda x: -np.sin(x)), 4),
+    "sin": (np.sin, np.cos, 4),
+    "cos": (np.cos, lambda x: -np.sin(x), 4),
     "tanh": (np.tanh, lambda x: np.cosh(x) ** -2, 4),
     "sigmoid": (_sigmoid, _bell, 4),
     "silu": (

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import special
 
-from tests.ops.accuracy import WIDE, Near, computed_in
+from tests.ops.accuracy import WIDE, Near, chained, computed_in
 from tests.ops.record import Record, Refusal, with_attrs
 
 # Relative from -3 up, relative below -3, the absolute floor, and the derivative's extra in [-2, 0].
@@ -33,7 +33,7 @@ def gelu(dtype, /, x, *, approximate=False):
 def gelu_grad(dtype, /, x, out_grad, *, approximate=False):
     slope = np.where(x < -59, 0, sum(_distribution(x, approximate)))
     error = allowed_error(dtype, x, slope, derivative=True)
-    return Near(out_grad * slope, abs(out_grad) * error)
+    return Near(chained(out_grad, slope), abs(out_grad) * error)
 
 
 SAMPLES = [with_attrs(approximate=True)]

@@ -1,4 +1,4 @@
-from tests.ops.accuracy import NUMBERS, terms
+from tests.ops.accuracy import NUMBERS, chained, terms
 from tests.ops.record import Record
 from tests.ops.records.add import GRAD_REFUSALS, GRAD_SAMPLES, REFUSALS, SAMPLES, unbroadcast
 
@@ -8,7 +8,7 @@ def multiply(dtype, /, x, y):
 
 
 def multiply_grad(dtype, /, x, y, out_grad):
-    return unbroadcast(terms(dtype, out_grad * y), x), unbroadcast(terms(dtype, out_grad * x), y)
+    return [unbroadcast(terms(dtype, chained(out_grad, b)), a) for a, b in ((x, y), (y, x))]
 
 
 MULTIPLY = Record(multiply, samples=SAMPLES, refusals=REFUSALS, dtypes=NUMBERS)

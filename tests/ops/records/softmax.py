@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.ops.accuracy import WIDE, Near, computed_in, floor, summed, within
+from tests.ops.accuracy import WIDE, Near, chained, computed_in, floor, summed, within
 from tests.ops.record import Record, Refusal, Sample
 
 
@@ -20,9 +20,11 @@ def softmax(dtype, /, x, *, axis=-1):
 
 
 def softmax_grad(dtype, /, out, out_grad, *, axis=-1):
-    overlap = summed(out * out_grad, (axis,), keepdims=True)
-    size = abs(out) * np.maximum(abs(out_grad), abs(out * out_grad).sum(axis, keepdims=True))
-    true = within(dtype, out * (out_grad - overlap.value), size, 3)
+    overlap = summed(chained(out_grad, out), (axis,), keepdims=True)
+    size = abs(out) * np.maximum(
+        abs(out_grad), abs(chained(out_grad, out)).sum(axis, keepdims=True)
+    )
+    true = within(dtype, chained(out_grad - overlap.value, out), size, 3)
     return Near(true.value, true.error + abs(out) * overlap.error)
 
 

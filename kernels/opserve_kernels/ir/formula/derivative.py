@@ -11,16 +11,34 @@ from opserve_kernels.ir.formula.kernel import live_positions
 P = ParamSpec("P")
 Rule = Callable[..., Sequence[Expr]]  # (upstream, result, *arguments) to a gradient for each
 
+
+def unless_unused(upstream: Expr, gradient: Expr) -> Expr:
+    """0 where the upstream gradient is 0, so that a masked element sends back no NaN."""
+    with upstream.tape.for_extremes():
+        return select(upstream.equals(0), 0, gradient)
+
+
+def chained(upstream: Expr, slope: Expr) -> Expr:
+    """upstream·slope, where a 0 wins over ∞, as in √(x²) at 0. An upstream 0 wins over a NaN too,
+    but an upstream NaN is always passed on."""
+    product = upstream * slope
+    if slope.position in slope.tape.constants:
+        return product
+    with upstream.tape.for_extremes():
+        is_flat = slope.equals(0) & upstream.equals(upstream)
+        return select(upstream.equals(0) | is_flat, 0, product)
+
+
 # A comparison's place among select's arguments is skipped, like anything else that is no float.
 _RULES: dict[str, Rule] = {
     "add": lambda g, out, a, b: (g, g),
     "sub": lambda g, out, a, b: (g, -g),
-    "mul": lambda g, out, a, b: (g * b, g * a),
-    "div": lambda g, out, a, b: (g / b, -(g * (out / b))),
-    "fma": lambda g, out, a, b, c: (g * b, g * a, g),
+    "mul": lambda g, out, a, b: (chained(g, b), chained(g, a)),
+    "div": lambda g, out, a, b: (unless_unused(g, g / b), -chained(g, out / b)),
+    "fma": lambda g, out, a, b, c: (chained(g, b), chained(g, a), g),
     "neg": lambda g, out, a: (-g,),
-    "abs": lambda g, out, a: (select(a < 0, -g, select(a > 0, g, g * a)),),
-    "sqrt": lambda g, out, a: (g * 0.5 / out,),
+    "abs": lambda g, out, a: (select(a < 0, -g, select(a > 0, g, chained(g, a))),),
+    "sqrt": lambda g, out, a: (unless_unused(g, g * 0.5 / out),),
     "floor": lambda g, out, a: (),
     "select": lambda g, out, test, a, b: (test, select(test, g, 0), select(test, 0, g)),
     "convert": lambda g, out, a: (g.to(a.dtype) if a.dtype in FLOATS else a,),
@@ -94,11 +112,11 @@ def primitives_with_gradients(formula: Formula, inputs: int, scalars: int, limit
     Counting stops soon after `limit`.
     """
     upstream, *arguments = _operands(["float64"] * (1 + inputs + scalars))
-    result, recorded = formula(*arguments), upstream.tape.positions
+    result, tape = formula(*arguments), upstream.tape
     for index in range(inputs if result.dtype in FLOATS else 0):
-        if len(recorded) <= limit:
+        if tape.size <= limit:
             _backwards(formula, index, upstream, *arguments)
-    return len(recorded)
+    return tape.size
 
 
 class Derivative(NamedTuple):

@@ -7,7 +7,7 @@ on an fma being exact, since the numpy back end's float64 one is not.
 import math
 
 from opserve_kernels.ir.formula.coefficients import LOG
-from opserve_kernels.ir.formula.derivative import with_derivatives
+from opserve_kernels.ir.formula.derivative import chained, unless_unused, with_derivatives
 from opserve_kernels.ir.formula.expr import Expr, fma, polynomial, select
 from opserve_kernels.ir.formula.special import (
     EXPONENT_BIAS,
@@ -15,10 +15,10 @@ from opserve_kernels.ir.formula.special import (
     LN2,
     LOG2_E,
     capped_size,
+    nearest_whole,
     normal_tail,
 )
-
-LARGEST_ANGLE = 2.0**30
+from opserve_kernels.ir.formula.turns import LEAST_EXPONENT, turns
 
 # How many terms of each Taylor series are summed. The first one left out is below an eighth of an
 # epsilon of the result.
@@ -32,20 +32,13 @@ _TANH_RANGE = {"float32": 10.0, "float64": 20.0}  # past it, tanh rounds to 1
 _PI = (3.141592025756836, 6.278328328335192e-07, 1.2446744343793227e-13)
 
 
-def _nearest_whole(x: Expr) -> tuple[Expr, Expr]:
-    """round(x) as a float and as an integer. In the sum, the last bit is worth 1."""
-    shifter = x.constant(1.5 * 2 ** FRACTION_BITS[x.dtype])
-    shifted = x + shifter
-    return shifted - shifter, shifted.reinterpret() - shifter.reinterpret()
-
-
 def _two_to_the(n: Expr, dtype: str) -> Expr:
     return ((n + EXPONENT_BIAS[dtype]) << FRACTION_BITS[dtype]).reinterpret()
 
 
 def _split_exp(x: Expr, correction: Expr | None = None) -> tuple[Expr, Expr]:
     """n and q, such that exp(x + correction) = 2ⁿ·(1 + q)."""
-    whole, n = _nearest_whole(x * LOG2_E)
+    whole, n = nearest_whole(x * LOG2_E)
     high, low = LN2[x.dtype]
     small = whole * -low if correction is None else fma(whole, -low, correction)
     rest = fma(whole, -high, x) + small
@@ -61,7 +54,7 @@ def exp_of_sum(x: Expr, correction: Expr | None = None) -> Expr:
     return (q + 1) * _two_to_the(half, x.dtype) * _two_to_the(n - half, x.dtype)
 
 
-@with_derivatives(lambda g, out, x: [g * out])
+@with_derivatives(lambda g, out, x: [chained(g, out)])
 def exp(x: Expr) -> Expr:
     return exp_of_sum(x)
 
@@ -76,7 +69,7 @@ def split_log(x: Expr) -> tuple[Expr, Expr]:
     return select(is_subnormal, n - fraction_bits, n).to("int32").to(x.dtype), mantissa
 
 
-@with_derivatives(lambda g, out, x: [g / x])
+@with_derivatives(lambda g, out, x: [unless_unused(g, g / x)])
 def log(x: Expr) -> Expr:
     n, mantissa = split_log(x)
     # log(1 + f) = 2s + s³·P(s²) with s = f/(2 + f), and 2s = f - s·f leaves the largest term exact.
@@ -89,13 +82,13 @@ def log(x: Expr) -> Expr:
     return select((x > 0) & (x < math.inf), finite, others)
 
 
-@with_derivatives(lambda g, out, x: [g / (x + 1)])
+@with_derivatives(lambda g, out, x: [unless_unused(g, g / (x + 1))])
 def log1p(x: Expr) -> Expr:
     """log(1 + x) for a finite x ≥ 0. The second term puts back what the sum rounded off."""
     return log(x + 1) + (x - ((x + 1) - 1)) / (x + 1)
 
 
-@with_derivatives(lambda g, out, x: [g * (out * -0.5 / x)])
+@with_derivatives(lambda g, out, x: [chained(g, out * -0.5 / x)])
 def rsqrt(x: Expr) -> Expr:
     return 1 / x.sqrt()
 
@@ -106,7 +99,7 @@ def _sigmoid_slope(x: Expr) -> Expr:
     return decay / fma(decay, decay + 2, 1)
 
 
-@with_derivatives(lambda g, out, x: [g * _sigmoid_slope(x)])
+@with_derivatives(lambda g, out, x: [chained(g, _sigmoid_slope(x))])
 def sigmoid(x: Expr) -> Expr:
     decay = exp(-abs(x))
     return select(x < 0, decay, 1) / (decay + 1)
@@ -117,7 +110,7 @@ def _finite(x: Expr) -> Expr:
     return with_sign_of(x, capped_size(x, _EXP_RANGE))
 
 
-@with_derivatives(lambda g, out, x: [g * fma(_finite(x), _sigmoid_slope(x), sigmoid(x))])
+@with_derivatives(lambda g, out, x: [chained(g, fma(_finite(x), _sigmoid_slope(x), sigmoid(x)))])
 def silu(x: Expr) -> Expr:
     return select(x < 0, _finite(x), x) * sigmoid(x)
 
@@ -126,7 +119,7 @@ def with_sign_of(x: Expr, size: Expr) -> Expr:
     return (size.reinterpret() | (x.reinterpret() & x.constant(-0.0).reinterpret())).reinterpret()
 
 
-@with_derivatives(lambda g, out, x: [g * (_sigmoid_slope(x * 2) * 4)])
+@with_derivatives(lambda g, out, x: [chained(g, _sigmoid_slope(x * 2) * 4)])
 def tanh(x: Expr) -> Expr:
     n, q = _split_exp(capped_size(x, _TANH_RANGE) * 2)
     power = _two_to_the(n, x.dtype)
@@ -141,7 +134,7 @@ def _gaussian(x: Expr) -> Expr:
     return exp(-(high * high)) * exp((high - a) * (high + a))
 
 
-@with_derivatives(lambda g, out, x: [g * (_gaussian(x) * (2 / math.sqrt(math.pi)))])
+@with_derivatives(lambda g, out, x: [chained(g, _gaussian(x) * (2 / math.sqrt(math.pi)))])
 def erf(x: Expr) -> Expr:
     series = [
         2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1))
@@ -152,25 +145,35 @@ def erf(x: Expr) -> Expr:
     return select(abs(x) < 1, x * polynomial(x * x, series), far)
 
 
+def _large_angle(x: Expr, half_turns: float) -> Expr:
+    """The angle in [-π/2, π/2] that has the sine of x + half_turns·π."""
+    turn = turns(x) + int(half_turns * 2**63)
+    folded = select(turn + 2**62 < 0, turn.constant(-(2**63)) - turn, turn)
+    return folded.to("float64") * (math.pi * 2.0**-63)
+
+
 def _sine(x: Expr, half_turns: float) -> Expr:
     """sin(x + half_turns·π). The angle is reduced to [-π/2, π/2] in float64."""
     angle = x.to("float64")
-    whole, count = _nearest_whole(fma(angle, 1 / math.pi, half_turns))
+    whole, count = nearest_whole(fma(angle, 1 / math.pi, half_turns))
     for part in _PI:
         angle = angle - (whole - half_turns) * part
-    rest = select((count & 1).equals(0), angle, -angle).to(x.dtype)
+    angle = select((count & 1).equals(0), angle, -angle)
+    with x.tape.for_extremes():
+        angle = select(abs(x) < 2.0**LEAST_EXPONENT, angle, _large_angle(x, half_turns))
+    rest = angle.to(x.dtype)
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_SIN_TERMS[x.dtype])]
     sine = rest * polynomial(rest * rest, series)
     limited = select(sine > 1, 1, select(sine < -1, -1, sine))  # rounding may overshoot a peak
-    return select(abs(x) <= LARGEST_ANGLE, limited, math.nan)
+    return select(abs(x) < math.inf, limited, math.nan)
 
 
-@with_derivatives(lambda g, out, x: [g * _sine(x, 0.5)])
+@with_derivatives(lambda g, out, x: [chained(g, _sine(x, 0.5))])
 def sin(x: Expr) -> Expr:
     return _sine(x, 0)
 
 
-@with_derivatives(lambda g, out, x: [-(g * _sine(x, 0))])
+@with_derivatives(lambda g, out, x: [-chained(g, _sine(x, 0))])
 def cos(x: Expr) -> Expr:
     return _sine(x, 0.5)
 

@@ -6,7 +6,8 @@ contract or reorder them. That is why the CPU and the GPU give the same bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,10 +36,24 @@ class Tape:
         self.positions: dict[Instruction, int] = {}
         # For the result of a function whose derivatives are declared: its arguments and their rule.
         self.declared: dict[int, tuple[Sequence[Expr], Callable[..., Sequence[Expr]]]] = {}
+        self.constants: set[int] = set()
+        self.size = 0  # its instructions, less those for extreme values
 
     def record(self, instruction: Instruction) -> Expr:
-        position = self.positions.setdefault(instruction, len(self.positions))
+        count = len(self.positions)
+        position = self.positions.setdefault(instruction, count)
+        self.size += position == count
+        if instruction.primitive == "constant":
+            self.constants.add(position)
         return Expr(self, position, instruction.dtype)
+
+    @contextlib.contextmanager
+    def for_extremes(self) -> Iterator[None]:
+        """What is recorded here only serves extreme values. It is no part of a formula as its
+        author wrote it, and does not count towards the limit on its size."""
+        size = self.size
+        yield
+        self.size = size
 
 
 class Expr:

@@ -7,7 +7,7 @@ result. float32 finds them in float64, and float64 in pairs of numbers whose sum
 import math
 from fractions import Fraction
 
-from opserve_kernels.ir.formula.derivative import with_derivatives
+from opserve_kernels.ir.formula.derivative import chained, with_derivatives
 from opserve_kernels.ir.formula.elementary import exp, exp_of_sum, log, split_log, with_sign_of
 from opserve_kernels.ir.formula.expr import Expr, polynomial, select
 from opserve_kernels.ir.formula.special import EXPONENT_BIAS, LN2
@@ -74,7 +74,7 @@ def _gradients(upstream: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
     from_out = select(abs(x) < 1, y * out / x, y * (out / x))  # so that no step overflows early
     by_x = select(y.equals(0), 0, select(is_out_of_range, y * power(x, y - 1), from_out))
     by_y = select(x.equals(0) & (y >= 0), 0, out * log(x))
-    return [upstream * by_x, upstream * by_y]
+    return [chained(upstream, by_x), chained(upstream, by_y)]
 
 
 @with_derivatives(_gradients)

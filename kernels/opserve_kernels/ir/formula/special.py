@@ -17,6 +17,13 @@ LN2 = {
 NORMAL_CAP = {"float32": 13.269, "float64": 37.659}  # where exp(-a²/2) reaches 2^-bias
 
 
+def nearest_whole(x: Expr) -> tuple[Expr, Expr]:
+    """round(x) as a float and as an integer. In the sum, the last bit is worth 1."""
+    shifter = x.constant(1.5 * 2 ** FRACTION_BITS[x.dtype])
+    shifted = x + shifter
+    return shifted - shifter, shifted.reinterpret() - shifter.reinterpret()
+
+
 def _nearest_power(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
     """n = round(a·b) and 2ⁿ, for -bias ≤ n ≤ 0. At n = -bias the power is exactly 0."""
     fraction_bits = FRACTION_BITS[a.dtype]
