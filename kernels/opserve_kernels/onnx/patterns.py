@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import add, mul, truediv
 from typing import Any, NamedTuple
 
-from opserve_kernels.dtypes import FLOATS
+from opserve_kernels.dtypes import FLOATS, working_dtype
 from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.gradients import recomputed
 from opserve_kernels.ir.tensor import Tensor
@@ -153,20 +153,26 @@ def _attention(
         or any(x and broadcast_together(x.shape, shape) != shape for x in (bias, mask, hidden))
     ):
         return None
-    builder = c.builder
+    builder, (of_query, of_key, *of_scores) = c.builder, scales
     query, value = (builder.transpose(x, SWAP_HEADS) for x in (query, value))
+    key = builder.transpose(key, (0, 3, 1, 2))
+    # Each scale stays where the file has it, since the scores may overflow without it.
+    query, key = (
+        c.apply(mul, x, scale, dtype=working_dtype(x.dtype)) if scale else x
+        for x, scale in ((query, of_query), (key, of_key))
+    )
 
     def attend() -> Tensor:
-        logits = head_scores(builder, query, builder.transpose(key, (0, 3, 1, 2)))
-        formulas = (mul, mul, mul, truediv, add, add)
-        for formula, operand in zip(formulas, (*scales, bias, mask), strict=True):
+        logits = head_scores(builder, query, key)
+        formulas = (mul, truediv, add, add)
+        for formula, operand in zip(formulas, (*of_scores, bias, mask), strict=True):
             logits = c.apply(formula, logits, operand) if operand else logits
         weights = c.with_own_precision(probabilities(builder, logits, 3, may_be_empty=is_guarded))
         weights = c.apply(_zero_for_nan, weights) if is_guarded else weights
         weights = c.apply(choose, hidden, 0, weights, dtype=weights.dtype) if hidden else weights
         return mix_values(builder, weights, value)
 
-    out = builder.convert(recomputed(builder, attend), query.dtype)
+    out = builder.convert(recomputed(builder, attend), value.dtype)
     return builder.transpose(out, SWAP_HEADS)
 
 

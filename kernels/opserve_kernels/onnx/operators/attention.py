@@ -4,6 +4,7 @@ import math
 from operator import add, mul
 from typing import Literal
 
+from opserve_kernels.dtypes import working_dtype
 from opserve_kernels.errors import OpError
 from opserve_kernels.ir.formula.elementary import tanh
 from opserve_kernels.ir.formula.expr import Expr, fma, select
@@ -59,7 +60,8 @@ def _before(logit: Expr, key: Expr, count: Expr) -> Expr:
 def _masked(c: Context, logits: Tensor, mask: Tensor) -> Tensor:
     is_bool = mask.dtype == "bool"
     mask = mask if is_bool else c.builder.convert(mask, logits.dtype)
-    if mask.rank and (lacking := logits.shape[3] - mask.shape[-1]) > 0:
+    # Until opset 24 a last size of 1 is broadcast. From then on, any short mask is padded.
+    if c.opset >= 24 and mask.rank and (lacking := logits.shape[3] - mask.shape[-1]) > 0:
         mask = padded(c, mask, [0], [lacking], 0 if is_bool else -math.inf)
     if broadcast(mask.shape, logits.shape) != logits.shape:
         raise OpError(
@@ -103,6 +105,8 @@ def attention_(
     batch, _, queries, keys = shape = attention.check_shapes(query, key, value, None)
 
     factor = 1 / math.sqrt(query.shape[3] or 1) if scale is None else scale
+    if is_early := abs(factor) < 1:  # the unscaled scores might overflow
+        query = c.apply(mul, query, factor, dtype=working_dtype(q.dtype))
     if key_counts:
         expect_shape("nonpad_kv_seqlen", key_counts, (batch,))
     window = left_window_size, 0 if is_causal else right_window_size
@@ -110,7 +114,8 @@ def attention_(
     stages: list[Tensor] = []  # the last output is one of the first four
 
     def attend() -> Tensor:
-        scaled = c.apply(mul, attention.head_scores(builder, query, key), factor)
+        scaled = attention.head_scores(builder, query, key)
+        scaled = scaled if is_early else c.apply(mul, scaled, factor)
         logits = capped = c.apply(_soft_capped, scaled, softcap) if softcap else scaled
         logits = _masked(c, logits, mask) if mask else logits
         lead = builder.fill(keys - new_keys, "int64", ())  # the keys before the first query's own

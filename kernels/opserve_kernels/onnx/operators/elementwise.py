@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from operator import add, ge, gt, le, lt, mul, sub
 from typing import Any, Literal
 
+import ml_dtypes
+
 from opserve_kernels.dtypes import FLOATS
 from opserve_kernels.ir.formula import elementary
-from opserve_kernels.ir.formula.derivative import with_derivatives
+from opserve_kernels.ir.formula.derivative import chained, with_derivatives
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, select
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.context import Context, only
@@ -28,7 +30,7 @@ def _unit_clip(x: Expr) -> Expr:
     return select(x < 0, 0, select(x > 1, 1, x))
 
 
-@with_derivatives(lambda g, out, x: [g * elementary.sigmoid(x)])
+@with_derivatives(lambda g, out, x: [chained(g, elementary.sigmoid(x))])
 def _softplus(x: Expr) -> Expr:
     return select(x < 0, 0, x) + elementary.log1p(elementary.exp(-abs(x)))
 
@@ -118,7 +120,7 @@ def leaky_relu(c: Context, x: Tensor, *, alpha: float) -> Tensor:
 
 
 def _leak(x: Expr, slope: Expr) -> Expr:
-    return select(x < 0, x * slope, x)
+    return select(x > 0, x, x * slope)  # at 0 it has the lesser slope, as in PyTorch
 
 
 @operator("HardSigmoid")
@@ -144,7 +146,11 @@ def _is_either(x: Expr, first: Expr, second: Expr) -> Expr:
 def clip(
     c: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, **limits: float
 ) -> Tensor:
-    """The upper limit wins where the two cross. Before opset 11 they were attributes."""
+    """The upper limit wins where the two cross. Before opset 11 they were attributes. A limit that
+    is left out is the dtype's largest finite number."""
+    if x.dtype in FLOATS:
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        limits = {"min": -largest, "max": largest} | limits
     for formula, limit in (_raised, low or limits.get("min")), (_capped, high or limits.get("max")):
         if isinstance(limit, Tensor) and limit.size != 1:
             raise FileError(f"expected one number as a limit, got the shape {list(limit.shape)}")
@@ -161,22 +167,27 @@ def _capped(x: Expr, high: Expr) -> Expr:
     return select(x > high, high, x)
 
 
-@operator("Dropout", known=("ratio", "training_mode"))
+@operator("Dropout", known=("training_mode",))
 def dropout_(
     c: Context,
     x: Tensor,
+    given: Tensor | None = None,
     *,
-    ratio: float | tuple[float, ...] = 0.5,
+    ratio: float = 0.5,
     training_mode: tuple[bool, ...] = (False,),
     seed: int = 0,
 ) -> list[Tensor]:
-    """The call's seed is used, and not the file's."""
+    """The call's seed is used, and not the file's. Before opset 12 the ratio was an attribute."""
     builder, number = c.builder, c.node.number
     if c.is_test or not only("training_mode", training_mode):
         return [x, builder.fill(1, c.node.dtypes[-1], x.shape)]
-    if not 0 <= (p := only("ratio", ratio)) < 1:
-        raise FileError(f"ratio: expected a value in [0, 1), got {p}")
-    fixed = dropout.DropoutAttrs.parse([("p", p)])
+    if given:
+        if (values := c.values_of(given)) is None or values.size != 1:
+            raise FileError("ratio: expected one constant number in training mode")
+        ratio = float(values.item())
+    if not 0 <= ratio < 1:
+        raise FileError(f"ratio: expected a value in [0, 1), got {ratio}")
+    fixed = dropout.DropoutAttrs.parse([("p", ratio)])
 
     def own_attrs(of_model: Any) -> dropout.DropoutAttrs:
         seeded = of_model.for_node(number)

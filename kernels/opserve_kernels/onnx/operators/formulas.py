@@ -3,13 +3,14 @@
 import math
 
 from opserve_kernels.dtypes import FLOATS
-from opserve_kernels.ir.formula.derivative import with_derivatives
+from opserve_kernels.ir.formula.derivative import chained, with_derivatives
 from opserve_kernels.ir.formula.elementary import with_sign_of
 from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.formula.power import power
+from opserve_kernels.ir.formula.special import EXPONENT_BIAS, FRACTION_BITS, nearest_whole
 
 WIDE = "float64"
-_REMAINDER_ROUNDS = 12  # each takes 24 bits off the quotient, and a float32 one has at most 277
+_SHIFTED_BITS = 5  # the leading bits of an exponent, whose power of 2 a shift can make
 
 
 def negative(x: Expr) -> Expr:
@@ -38,24 +39,45 @@ def quotient(x: Expr, y: Expr) -> Expr:
     return select(y.equals(0), 0, whole)
 
 
-def _leading_bits(x: Expr) -> Expr:
-    """The first 26 of a float64's 53 bits, so that a product with 27 bits is exact."""
-    return (x.reinterpret() & -(1 << 27)).reinterpret()
+def _digits_and_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """m below 2⁵³ and e, such that |x| = m·2ᵉ times the least subnormal."""
+    bits, digits = abs(x).reinterpret().to("int64"), FRACTION_BITS[x.dtype]
+    exponent = select(bits >> digits > 0, (bits >> digits) - 1, 0)
+    return bits - (exponent << digits), exponent
 
 
-@with_derivatives(lambda g, out, x, y: [g, g * ((out - x) / y)])
+def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
+    """a·b less a multiple of the modulus, which leaves at most half of that, or a little more.
+
+    The rough quotient is off by only a few, so what it leaves is right though both products wrap.
+    """
+    inverse = 1 / modulus.to(WIDE)
+    rest = a * b - (a.to(WIDE) * b.to(WIDE) * inverse).apply("convert", dtype="int64") * modulus
+    return rest - nearest_whole(rest.to(WIDE) * inverse)[1] * modulus
+
+
+def _remainder_gradients(upstream: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
+    return [upstream, chained(upstream, (out - x) / y)]
+
+
+@with_derivatives(_remainder_gradients)
 def _float_remainder(x: Expr, y: Expr) -> Expr:
-    """Long division, in which every product and difference is exact. A float64 quotient that is
-    too long for it gives NaN."""
-    rest, divisor = abs(x).to(WIDE), abs(y).to(WIDE)
-    high = _leading_bits(divisor)
-    for _ in range(_REMAINDER_ROUNDS):
-        digits = _leading_bits(rest / divisor)
-        digits = with_sign_of(digits, abs(digits).floor())
-        rest = (rest - digits * high) - digits * (divisor - high)
-    rest = select(rest < 0, rest + divisor, rest)
-    rest = select((rest >= 0) & (rest < divisor), abs(rest), math.nan).to(x.dtype)
-    return with_sign_of(x, select(abs(x) < abs(y), abs(x), rest))
+    """Exact. In units of y's last bit x is m·2ᵍ, and 2ᵍ modulo y is found by squaring."""
+    (digits, exponent), (modulus, least) = _digits_and_exponent(x), _digits_and_exponent(y)
+    modulus = select(modulus.equals(0), 1, modulus)
+    gap = select(exponent > least, exponent - least, 0)
+    squarings = (2 * EXPONENT_BIAS[x.dtype]).bit_length() - _SHIFTED_BITS
+    one = gap.constant(1)
+    factor = _product_modulo(one.apply("shift_left", gap >> squarings), one, modulus)
+    for bit in reversed(range(squarings)):
+        factor = _product_modulo(factor, factor.apply("shift_left", gap >> bit & 1), modulus)
+    rest = _product_modulo(digits, factor, modulus)
+    rest = select(rest < 0, rest + modulus, rest).to(x.dtype)
+    # The unit is applied in two factors, since it may be subnormal.
+    scale = ((least + 1) << FRACTION_BITS[x.dtype]).to(x.reinterpret().dtype).reinterpret()
+    size = rest * 2.0 ** -FRACTION_BITS[x.dtype] * scale
+    size = select((abs(x) < math.inf) & (abs(y) > 0), size, math.nan)
+    return with_sign_of(x, select(abs(x) < abs(y), abs(x), size))
 
 
 def truncated_remainder(x: Expr, y: Expr) -> Expr:

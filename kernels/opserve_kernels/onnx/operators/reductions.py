@@ -6,7 +6,8 @@ from typing import Any
 
 from opserve_kernels.dtypes import FLOATS, working_dtype
 from opserve_kernels.errors import OpError
-from opserve_kernels.ir.formula.expr import Expr
+from opserve_kernels.ir.formula.derivative import chained, with_derivatives
+from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.formula.kernel import Reducer, neutral
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.context import Context, axis_of, only
@@ -36,9 +37,15 @@ def _wide_square(x: Expr) -> Expr:
     return x.to("float64") * x.to("float64")
 
 
+@with_derivatives(lambda g, out, squares: [select(out.equals(0), 0, chained(g, 0.5 / out))])
+def _root(squares: Expr) -> Expr:
+    """A length of 0 has the gradient 0, as in PyTorch."""
+    return squares.sqrt()
+
+
 def _length(c: Context, x: Tensor, axes: list[int]) -> Tensor:
     squares = c.apply(_wide_square, x, dtype="float64")
-    return c.apply(Expr.sqrt, c.builder.reduce("sum", squares, axes), dtype=x.dtype)
+    return c.apply(_root, c.builder.reduce("sum", squares, axes), dtype=x.dtype)
 
 
 _REDUCTIONS: dict[str, Any] = {
