@@ -17,7 +17,7 @@ import pytest
 from bench.private_cluster import free_port
 from opserve.settings import Settings
 from opserve.store.privacy import make_private
-from opserve_client import Client
+from opserve_client import Client, UnavailableError
 from tests.service.test_shutdown import has_ended
 from tests.stored.support import X, call, dense, dense_graph, outputs_of, store
 from tests.support.programs import require
@@ -48,6 +48,12 @@ def test_by_default_ops_and_workspaces_outlast_a_hangup_in_a_private_folder(tmp_
         assert open_to_others(state) == []
         assert outputs_of(call(server, "m", x=X)) == {"y": dense().tolist()}
         assert ops.scale(workspace.ref("w"), scale=2).tolist() == [2, 4]
+
+        mounted = state.rename(tmp_path / "elsewhere")
+        state.mkdir()  # as a node that lacks the shared storage sees it
+        with Client(server.url, retries=0) as once, pytest.raises(UnavailableError, match="mount"):
+            once.open_workspace(workspace.id).checkpoint()
+        mounted.rename(state)
 
 
 def test_the_banner_says_when_no_state_is_kept(server):

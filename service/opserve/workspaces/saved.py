@@ -86,7 +86,7 @@ class SavedWorkspaces:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Lock a workspace's files. Unlike a POSIX lock, this also excludes other threads."""
-        descriptor = os.open(self._state / "workspaces.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self._state / "workspaces.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
@@ -170,6 +170,9 @@ class SavedWorkspaces:
 
     def register(self, record: Record) -> Record:
         """Give a workspace a record if it has none, and return the one that it has."""
+        # Where the shared storage is not mounted, a node may have an empty folder of its own.
+        if not (self._state / "format.json").exists():
+            raise OSError(errno.ENOENT, "it is not mounted where this workspace's worker runs")
         with self._locked():
             if existing := self._at_home(record.id, record.home):
                 return existing
