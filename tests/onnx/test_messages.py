@@ -24,12 +24,14 @@ def model_of(body):
 def test_too_many_tokens(form):
     model, other = model_of(f"{LOOK_UP} {PLACES[form]}"), noise(1)
     assert model({"input_ids": np.zeros((1, 512), int), "other": other})["y"].shape == (1, 512, 2)
-    with pytest.raises(OpError, match=r"from the input 'input_ids' of shape \[1, 600\]") as raised:
+    with pytest.raises(
+        OpError, match=r"from the input 'input_ids'( of shape \[1, 600\])?\)"
+    ) as raised:
         model({"input_ids": np.zeros((1, 600), int), "other": other})
     assert "512" in str(raised.value)
 
 
 def test_a_bad_token_id():
     model = model_of("inner = Flatten(input_ids) y = Gather(table, inner)")
-    with pytest.raises(OpError, match=r"'input_ids' of shape \[1, 2\].*got 9 at \[0, 1\]"):
+    with pytest.raises(OpError, match=r"'input_ids'\).*got 9 at \[0, 1\]"):
         model({"input_ids": np.array([[0, 9]]), "other": noise(1)})

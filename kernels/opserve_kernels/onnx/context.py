@@ -36,11 +36,17 @@ class Context:
             self._arrays[tensor.id] = values
         return tensor
 
-    def origin(self, *names: str) -> str:
-        """For a message: the caller's inputs that these values follow from, if there are any."""
+    def origin(self, *names: str, with_shapes: bool = False) -> str:
+        """For a message: the caller's inputs that these values follow from, if there are any.
+
+        A check's message has no shapes, since calls are batched only if their checks are the same.
+        """
         bits = functools.reduce(int.__or__, (self.sources.get(name, 0) for name in names), 0)
         inputs = [item for number, item in enumerate(self.given.items()) if bits >> number & 1]
-        listed = [f"{quote(name)} of shape {list(shape)}" for name, shape in inputs[:_MOST_NAMED]]
+        listed = [
+            quote(name) + f" of shape {list(shape)}" * with_shapes
+            for name, shape in inputs[:_MOST_NAMED]
+        ]
         more = f" and {len(inputs) - _MOST_NAMED} more" * (len(inputs) > _MOST_NAMED)
         return f" (from the input{'s' * (len(inputs) > 1)} {', '.join(listed)}{more})" * bool(bits)
 

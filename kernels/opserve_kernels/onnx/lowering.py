@@ -60,7 +60,8 @@ class Lowering:
             self._add(self._model.nodes)
         except OpError as error:
             assert self.node is not None
-            origin = "" if isinstance(error, FileError) else context.origin(*self.node.reads)
+            reads = [] if isinstance(error, FileError) else self.node.reads
+            origin = context.origin(*reads, with_shapes=True)
             raise type(error)(f"{self.node.label}: {error}{origin}") from None
         # Two outputs may be one value, and each needs an id of its own for its gradient.
         builder, outputs = self._context.builder, {}
