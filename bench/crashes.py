@@ -1,6 +1,7 @@
 """Kill a worker or the whole service while ops are stored and replaced, and workspaces saved.
 
-Every tensor is full of its version's number, so what survives says which write it came from.
+Every tensor is full of its version's number, so what survives says which write it came from. The
+workspace pins the replaced op's first version, which must therefore outlast all the others.
 """
 
 import contextlib
@@ -23,9 +24,11 @@ from bench.graphs import worker_pids
 from bench.processes import Served, opserve
 from bench.report import Report, at_least, at_most
 from opserve_client import Client, Graph, OpserveError, WorkspaceGoneError
+from opserve_client._stored_flows import describe_all
 
 KILLS, KILLS_A_START = 200, 4  # the last of each start's is of the whole service
 ELEMENTS = 1 << 18
+KEPT_VERSIONS = 5
 _OPS = ("replaced", "new")
 
 
@@ -65,6 +68,9 @@ class Writers:
         self._workspace = ops.workspace().id
         for write in self.all:
             write(ops)
+        pinning = Graph()
+        pinning.output(out=pinning.call("replaced@1", {"x": np.float32(0)})["out"])
+        ops.open_workspace(self._workspace).run(pinning)
 
     @property
     def all(self) -> list[Callable[[Client], None]]:
@@ -96,7 +102,7 @@ class Writers:
         try:
             return _stamp_of([ops.call(name, {"x": np.float32(0)}).outputs["out"]])
         except OpserveError as error:
-            if error.code != "unknown_op":
+            if error.code not in ("unknown_op", "version_conflict"):
                 raise
             return -1
 
@@ -117,6 +123,10 @@ class Writers:
             progress = self._progress[name]
             self.counts["cut short"] += progress.sent > progress.answered
             self.counts["wrong"] += not progress.allows(stamp)
+        last = found["replaced"]
+        kept = sorted({1, *range(max(1, last + 1 - KEPT_VERSIONS), last + 1)})
+        self.counts["wrong"] += ops.describe("replaced")["versions"] != kept
+        self.counts["wrong"] += sum(self._op_stamp(ops, f"replaced@{n}") != n for n in kept)
         self.counts["writes"] = sum(progress.answered for progress in self._progress.values())
 
 
@@ -154,6 +164,8 @@ def crash(state: Path, kills: int, kills_a_start: int) -> Counter[str]:
                 writers.check(ops)
             if done >= kills:
                 writers.counts["kills"] = done
+                listed = ops._transport.run(describe_all(ops._session))
+                versions = sum(len(op.get("versions", ())) for op in listed)
                 break
             for _ in range(kills_a_start - 1):
                 (victim,) = worker_pids(served)
@@ -166,6 +178,7 @@ def crash(state: Path, kills: int, kills_a_start: int) -> Counter[str]:
         path for path in state.rglob("*") if path.suffix == ".partial" or "damaged" in path.parts
     ]
     writers.counts["stray"] = len(stray) + len(list(state.glob("workspaces/*/*.safetensors"))) - 1
+    writers.counts["stray"] += len(list(state.glob("ops/versions/*"))) - versions
     return writers.counts
 
 

@@ -147,17 +147,27 @@ class Client(_Base, SyncMethods):
     def put(
         self,
         name: str,
-        source: stored_flows.Source,
+        source: stored_flows.Source | None = None,
         *,
-        batch: bool = False,
+        base: str | None = None,
+        batch: bool | None = None,
+        share: bool | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
-        """Store an ONNX file, given as a path or as bytes, or a graph as an op. This replaces any
-        stored op of that name. Returns its description. `batch` says that the rows of the first
-        axis are independent, so that calls which wait together may run as one."""
+        """Store an ONNX file, given as a path or as bytes, or a graph as the op's next version.
+        With `base` in place of a source, the version shares that op's files. Returns a description.
+
+        `share=True` lets every key call it and read its weights, and `batch=False` makes each call
+        run alone. An option that is left out stays as it was."""
         contents = stored_flows.read_source(source)
-        flow = stored_flows.put(self._session, name, contents, timeout, batch=batch)
+        flow = stored_flows.put(
+            self._session, name, contents, timeout, base=base, batch=batch, share=share
+        )
         return self._transport.run(flow)
+
+    def rollback(self, name: str) -> dict[str, Any]:
+        """Store an op's previous version again, or the one that `name` pins, such as "m@2"."""
+        return self._transport.run(stored_flows.rollback(self._session, name))
 
     def delete(self, name: str) -> None:
         """Delete a stored op."""
@@ -259,14 +269,21 @@ class AsyncClient(_Base, AsyncMethods):
     async def put(
         self,
         name: str,
-        source: stored_flows.Source,
+        source: stored_flows.Source | None = None,
         *,
-        batch: bool = False,
+        base: str | None = None,
+        batch: bool | None = None,
+        share: bool | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
         contents = await asyncio.to_thread(stored_flows.read_source, source)
-        flow = stored_flows.put(self._session, name, contents, timeout, batch=batch)
+        flow = stored_flows.put(
+            self._session, name, contents, timeout, base=base, batch=batch, share=share
+        )
         return await self._transport.run(flow)
+
+    async def rollback(self, name: str) -> dict[str, Any]:
+        return await self._transport.run(stored_flows.rollback(self._session, name))
 
     async def delete(self, name: str) -> None:
         await self._transport.run(stored_flows.delete(self._session, name))

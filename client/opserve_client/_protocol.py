@@ -285,4 +285,5 @@ def read_reply(response: Response) -> Reply:
         if kernels is None
         else Profile(Kernel(k["nodes"], k["kind"], k["ms"]) for k in kernels),
         {name: float(ms) for name, ms in _TIMING.findall(headers.get("server-timing", ""))},
+        fields.get("op"),
     )

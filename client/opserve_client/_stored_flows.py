@@ -1,11 +1,12 @@
 """Store, read and delete ops, as flows that the sync and async classes both run."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from opserve_client._errors import invalid
+from opserve_client._errors import VersionConflictError, invalid
 from opserve_client._graph import Graph
 from opserve_client._graph_requests import stored_form
 from opserve_client._onnx_files import read_onnx
@@ -15,13 +16,13 @@ from opserve_client.wire.message import Array, quote
 Source = Graph | bytes | bytearray | memoryview | str | os.PathLike[str]
 
 
-def read_source(source: Source) -> Graph | memoryview:
+def read_source(source: Source | None) -> Graph | memoryview | None:
     """Read the source of an op. This is the only step that touches files."""
     if isinstance(source, str | os.PathLike):
         return memoryview(read_onnx(Path(source)))
     if isinstance(source, bytes | bytearray | memoryview):
         return memoryview(source).cast("B")
-    if isinstance(source, Graph):
+    if source is None or isinstance(source, Graph):
         return source
     raise invalid(f"source: expected a path, an ONNX file's bytes or a Graph, got {quote(source)}")
 
@@ -29,23 +30,51 @@ def read_source(source: Source) -> Graph | memoryview:
 def put(
     session: Session,
     name: str,
-    source: Graph | memoryview,
+    source: Graph | memoryview | None,
     timeout: float | None,
     workspace: str | None = None,
     *,
-    batch: bool = False,
+    base: str | None = None,
+    batch: bool | None = None,
+    share: bool | None = None,
 ) -> Flow[dict[str, Any]]:
+    if (source is None) == (base is None):
+        got = "neither" if source is None else "both"
+        raise invalid(f"source: expected either it or base, got {got}")
     if isinstance(source, Graph):
         constants, fields = stored_form(source)
         ask = session.compute(op_path(name), constants, {**fields, "workspace": workspace}, timeout)
         ask = ask._replace(fields={n: v for n, v in ask.fields.items() if n != "encoding"})
     else:
         ask = Ask("PUT", op_path(name), timeout=timeout, file=source)
-    ask = ask._replace(query={"batch": "true"} if batch else {})
+    options = {"base": base, "batch": batch, "share": share}
+    ask = ask._replace(query={n: value for n, value in options.items() if value is not None})
     # No retry, since that might overwrite what another caller has stored in between.
     response = yield from session.send(ask._replace(method="PUT", can_repeat=False))
     description: dict[str, Any] = read_json(response)
     return description
+
+
+def rollback(session: Session, spelling: str) -> Flow[dict[str, Any]]:
+    op_path(spelling)  # which refuses what is no name
+    name, at, _ = spelling.partition("@")
+    now = yield from describe(session, name)
+    if "versions" not in now:
+        raise invalid(f"{name}: expected a stored op, got one that has no versions")
+    base = spelling if at else (yield from _previous(session, now))
+    return (yield from put(session, f"{name}@{now['version']}", None, None, base=base))
+
+
+def _previous(session: Session, now: dict[str, Any]) -> Flow[str]:
+    """The latest version with other contents, since a rollback keeps the options."""
+    for number in reversed([each for each in now["versions"] if each < now["version"]]):
+        spelling = f"{now['name']}@{number}"
+        with contextlib.suppress(VersionConflictError):
+            if (yield from describe(session, spelling))["fingerprint"] != now["fingerprint"]:
+                return spelling
+    raise invalid(
+        f"{now['name']}: expected an earlier version with other contents, but none is kept"
+    )
 
 
 def delete(session: Session, name: str) -> Flow[None]:

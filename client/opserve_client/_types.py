@@ -90,6 +90,7 @@ class Reply:
     profile: Profile | None = None  # if it was asked for
     # The milliseconds that the call spent in the service's "queue", and in "compute".
     timings: dict[str, float] = field(default_factory=dict, compare=False)
+    op: str | None = None  # for a call to a stored op, the version that ran, such as "m@3"
 
 
 def numbered(tensors: Iterable[Any]) -> dict[str, Any]:

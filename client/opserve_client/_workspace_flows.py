@@ -195,11 +195,19 @@ class WorkspaceFlows:
         return run.shapes(self._session, workspace=self.id)
 
     def put(
-        self, name: str, graph: Graph, timeout: float | None, *, batch: bool
+        self,
+        name: str,
+        graph: Graph,
+        timeout: float | None,
+        *,
+        batch: bool | None,
+        share: bool | None,
     ) -> Flow[dict[str, Any]]:
         if not isinstance(graph, Graph):
             raise errors.invalid("graph: expected a Graph; the client's put() stores an ONNX file")
-        return _stored_flows.put(self._session, name, graph, timeout, self.id, batch=batch)
+        return _stored_flows.put(
+            self._session, name, graph, timeout, self.id, batch=batch, share=share
+        )
 
     def close(self) -> Flow[None]:
         with contextlib.suppress(errors.WorkspaceGoneError):

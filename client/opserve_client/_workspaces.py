@@ -111,10 +111,16 @@ class Workspace(_Handle, MutableMapping[str, Array]):
         return self._run(self._flows.shapes(GraphRun(graph, inputs, attrs)))
 
     def put(
-        self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
+        self,
+        name: str,
+        graph: Graph,
+        *,
+        batch: bool | None = None,
+        share: bool | None = None,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
         """Store a graph as an op. The tensors that it reads here are copied, as its weights."""
-        return self._run(self._flows.put(name, graph, timeout, batch=batch))
+        return self._run(self._flows.put(name, graph, timeout, batch=batch, share=share))
 
     def save(
         self,
@@ -196,9 +202,15 @@ class AsyncWorkspace(_Handle):
         return await self._run(self._flows.shapes(GraphRun(graph, inputs, attrs)))
 
     async def put(
-        self, name: str, graph: Graph, *, batch: bool = False, timeout: float | None = None
+        self,
+        name: str,
+        graph: Graph,
+        *,
+        batch: bool | None = None,
+        share: bool | None = None,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
-        return await self._run(self._flows.put(name, graph, timeout, batch=batch))
+        return await self._run(self._flows.put(name, graph, timeout, batch=batch, share=share))
 
     async def save(
         self,

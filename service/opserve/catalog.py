@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from opserve.store.snapshot import Snapshot
+from opserve.store.snapshot import Snapshot, plain_name
 from opserve_kernels.graph.samples import example_inputs
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
@@ -46,8 +46,11 @@ class WeightInfo(BaseModel):
 
 class StoredOpInfo(OpInfo):
     version: int
+    versions: list[int]  # those of its name that are kept, from the oldest
+    uses: list[str]  # the stored ops that its nodes name, such as m@3
     fingerprint: str
     batch: bool
+    share: bool
     weights: dict[str, WeightInfo]
 
 
@@ -79,15 +82,17 @@ def describe(op: Op, ops: Registry) -> OpInfo:
     is_stored = ops.is_model((op.derived_from or op).name)
     example = example_inputs(op) if is_stored else op.example_inputs
     return OpInfo(
-        name=op.name,
-        summary=summary,
+        name=plain_name(op.name),
+        summary=plain_name(summary) if is_stored else summary,
         formula=" ".join(formula.split()),
         inputs=inputs,
         variadic=op.is_variadic,
         attrs=_attrs_of(op.attrs),
         outputs=list(op.outputs),
         dtypes=data[0].dtypes if data else [],
-        gradient=gradient.name if gradient and gradient is ops.gradient_of(op.name) else None,
+        gradient=plain_name(gradient.name)
+        if gradient and gradient is ops.gradient_of(op.name)
+        else None,
         example={"inputs": dict(example), "attrs": dict(op.example_attrs)},
     )
 
@@ -95,13 +100,17 @@ def describe(op: Op, ops: Registry) -> OpInfo:
 def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
     op = snapshot.find(spelling)
     info = describe(op, snapshot.ops)
-    if (version := snapshot.version_of(op.name)) is None:
+    if (key := snapshot.key_of(op.name)) is None:
         return info
+    entry, version = snapshot.records[key], snapshot.versions[key]
     weights = {n: WeightInfo(dtype=s.dtype, shape=list(s.shape)) for n, s in op.weights.items()}
     return StoredOpInfo(
         **dict(info),
-        version=snapshot.number_of(op.name),
-        fingerprint=version.fingerprint,
+        version=entry.version,
+        versions=snapshot.history(entry.name),
+        uses=snapshot.uses(key),
+        fingerprint=entry.fingerprint_of(version),
+        share=entry.share,
         batch=op.name in snapshot.records and snapshot.records[op.name].batch,
         weights=weights,
     )

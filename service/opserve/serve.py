@@ -141,6 +141,7 @@ async def _serve(
         await asyncio.sleep(0.01)  # the workers then start up while this process loads FastAPI
         from opserve.http.endpoint import Service
         from opserve.http.server import Server
+        from opserve.store.upkeep import bring_up_to_date
 
         service = Service(settings, memory, pool, teams, ops)
         server = Server(service, stop_signals)
@@ -148,6 +149,8 @@ async def _serve(
             await store.start()
             await service.onnx_readers.put_named_files(store, memory)
             await starting
+            await bring_up_to_date(store)  # only once the pool has accepted these plug-ins
+            background.append(asyncio.create_task(service.holds.keep_sweeping()))
             await service.workspaces.sweeper.sweep()
             background.append(asyncio.create_task(service.workspaces.sweeper.keep_sweeping()))
             gc.freeze()  # the objects loaded so far are permanent, so collections can skip them

@@ -136,6 +136,9 @@ class Settings(BaseSettings):
     max_stored_ops: Annotated[int, Field(ge=0), BeforeValidator(_whole)] = Field(
         256, description="how many ops may be stored; 0 lets nobody store one"
     )
+    keep_versions: Annotated[Count, Field(le=1000)] = Field(
+        5, description="how many versions of each stored op are kept, the current one included"
+    )
     max_inflight_bytes: Bytes | None = Field(
         None, description="all bodies and results together; by default a quarter of memory"
     )

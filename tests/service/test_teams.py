@@ -209,7 +209,7 @@ def test_an_admin_lists_and_deletes_any_workspace_and_reads_none(service, client
 
 def test_an_admin_may_change_any_op_which_stays_its_makers(service):
     store(service, "theirs", stamped_graph(1), **as_team("search"))
-    assert_problem(put(service, "theirs", stamped_graph(2), **as_team("odd")), 403, "forbidden")
+    assert_problem(put(service, "theirs", stamped_graph(2), **as_team("odd")), 409, "name_taken")
     assert store(service, "theirs", stamped_graph(2), **as_team("operations"))["version"] == 2
     assert store(service, "theirs", stamped_graph(3), **as_team("search"))["version"] == 3
     assert service.http.delete("/ops/theirs", **as_team("operations")).status_code == 204

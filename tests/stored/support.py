@@ -87,3 +87,26 @@ def delete_all(server):
 
 def version_folders(state):
     return sorted((state / "ops/versions").iterdir())
+
+
+def stamp_of(server, spelling, **options):
+    """Which stamped graph answers to a spelling, or else the status."""
+    reply = server.http.post(f"/ops/{spelling}", json={"inputs": {"x": 1}}, **options)
+    return np.ravel(outputs_of(reply)["by_a"])[0] if reply.is_success else reply.status_code
+
+
+def wrapping(spelling):
+    """A graph that has another's outputs."""
+    inner = {"op": spelling, "inputs": {"x": "x"}, "outputs": {"by_a": "by_a"}}
+    return {"arguments": ["x"], "nodes": [inner], "outputs": ["by_a"]}
+
+
+def keys_file(folder, *teams):
+    """Each team's key is its name, and the one named admin is one."""
+    tables = (f'[{t}]\nkey = "{t}"\nadmin = {str(t == "admin").lower()}\n' for t in teams)
+    (path := folder / "keys.toml").write_text("".join(tables))
+    return path
+
+
+def as_team(team):
+    return {"headers": {"authorization": f"Bearer {team}"}}

@@ -42,15 +42,17 @@ def test_a_file_that_cannot_run_is_named(opserve, tmp_path):
 def test_a_file_is_put_run_and_deleted(opserve, clean, tmp_path, monkeypatch):
     save_with_external_data(tmp_path)
     np.savez("given.npz", x=X, y_grad=np.ones((3, 3), "f4"))
-    assert "stored dense@1" in opserve.succeeds(f"put dense model.onnx --url {clean.url}")
+    said = opserve.succeeds(f"put dense model.onnx --url {clean.url}")
+    version = clean.http.get("/ops/dense").json()["version"]
+    assert f"stored dense@{version}" in said
     monkeypatch.setenv("OPSERVE_URL", clean.url)
-    opserve.succeeds("run dense@1 given.npz -o y.npy")
+    opserve.succeeds(f"run dense@{version} given.npz -o y.npy")
     assert_array_equal(np.load("y.npy"), dense(), strict=True)
     opserve.succeeds("run dense_grad given.npz -o slope.npy")
     assert_array_equal(np.load("slope.npy"), dense_gradients()["x"])
     assert opserve.succeeds("ops").split()[:3] == ["dense", "stored", "ops"]
     assert "a weight: float32 [2, 3]" in opserve.succeeds("ops dense")
-    assert "version 1" in opserve.refuses("run dense@2 given.npz")
+    assert f"version {version}" in opserve.refuses(f"run dense@{version + 1} given.npz")
 
     opserve.succeeds("delete dense")
     assert stored_names(clean) == []

@@ -47,7 +47,7 @@ def test_an_op_is_made_replaced_and_deleted(clean):
     assert (made.status_code, made.headers["location"]) == (201, "/ops/dense")
     described = clean.http.get("/ops/dense").json()
     assert described == made.json()
-    assert (described["version"], described["outputs"]) == (1, ["y"])
+    assert described["outputs"] == ["y"]
     assert described["weights"] == {
         "w": {"dtype": "float32", "shape": [2, 3]},
         "b": {"dtype": "float32", "shape": [3]},
@@ -58,7 +58,7 @@ def test_an_op_is_made_replaced_and_deleted(clean):
         assert outputs_of(call(clean, "dense", x=X)) == {"y": dense().tolist()}
 
     replaced = put(clean, "dense", dense_graph(inputs={"w": (-W).tolist(), "b": B.tolist()}))
-    assert (replaced.status_code, replaced.json()["version"]) == (200, 2)
+    assert (replaced.status_code, replaced.json()["version"]) == (200, described["version"] + 1)
     assert outputs_of(call(clean, "dense", x=X)) == {"y": dense(w=-W).tolist()}
 
     assert clean.http.delete("/ops/dense").status_code == 204
@@ -127,7 +127,7 @@ def test_a_weight_is_a_tensor_wherever_a_ref_may_stand(clean):
     store(clean, "borrower", dense_graph(inputs={"w": (-W).tolist(), "b": bias}))
     assert_problem(call(clean, "relu", x={**bias, "ref": "c"}), 422, "invalid_request", "'c'")
     assert_problem(call(clean, "relu", x={**bias, "op": "dens"}), 422, "invalid_request", "dense")
-    assert_problem(call(clean, "relu", x={**bias, "op": "dense@2"}), 409, "version_conflict")
+    assert_problem(call(clean, "relu", x={**bias, "op": "dense@0"}), 409, "version_conflict")
 
     clean.http.delete("/ops/dense")
     assert outputs_of(clean.http.get(f"{space.path}/tensors?encoding=list")) == {"v": B.tolist()}
@@ -147,8 +147,8 @@ def test_what_it_reads_from_a_workspace_is_copied(clean):
 
 
 def test_an_inner_op_stays_as_it_was(clean):
-    store(clean, "dense", dense_graph())
-    nodes = [stored_node("dense@1", {"y": "h"}, x="x"), node("scale", "y", {"scale": 2}, x="h")]
+    pinned = f"dense@{store(clean, 'dense', dense_graph())['version']}"
+    nodes = [stored_node(pinned, {"y": "h"}, x="x"), node("scale", "y", {"scale": 2}, x="h")]
     store(clean, "outer", {"arguments": ["x"], "nodes": nodes, "outputs": {"twice": "y"}})
     store(clean, "dense", stamped_graph(1))
     assert outputs_of(call(clean, "outer", x=X)) == {"twice": (2 * dense()).tolist()}
@@ -160,22 +160,20 @@ def test_an_inner_op_stays_as_it_was(clean):
     assert got == {"x@GRAD": (2 * dense_gradients(X[:2])["x"]).tolist()}
 
 
-def test_a_version_must_be_the_current_one(clean):
-    for stamp in (1, 2, 3):
-        store(clean, "m", stamped_graph(stamp))
+def test_a_version_must_be_one_of_the_last_five(clean):
+    for stamp in range(6):
+        store(clean, "sixth", stamped_graph(stamp))
 
     def uses(name):
         yield call(clean, name, x=[1, 1])
         yield run_graph(clean, [stored_node(name, {"by_a": "y"}, x="x")], ["y"], {"x": [1, 1]})
         yield clean.http.get(f"/ops/{name}")
         yield clean.http.get(f"/ops/{name}/weights")
-        yield put(clean, name, stamped_graph(4))
 
-    for refused in (*uses("m@2"), clean.http.delete("/ops/m@2")):
-        assert assert_problem(refused, 409, "version_conflict", "m@2")["version"] == 3
-    assert [reply.status_code for reply in uses("m@3")] == [200] * 5
-    assert_problem(call(clean, "m@3", x=[1, 1]), 409, "version_conflict")
-    assert_problem(call(clean, "m@new", x=[1, 1]), 422, "invalid_request", "m@new")
+    for refused in uses("sixth@1"):
+        assert assert_problem(refused, 409, "version_conflict", "sixth@1")["version"] == 6
+    assert [reply.status_code for reply in uses("sixth@2")] == [200] * 4
+    assert_problem(call(clean, "sixth@new", x=[1, 1]), 422, "invalid_request", "sixth@new")
 
 
 def test_random_nodes_follow_the_calls_seed_with_streams_of_their_own(clean):
@@ -262,9 +260,10 @@ def test_a_built_in_op_cannot_be_changed(clean):
     ],
 )
 def test_a_bad_graph_is_refused_and_changes_nothing(clean, fields, mention):
-    store(clean, "dense", dense_graph())
+    version = store(clean, "dense", dense_graph())["version"]
     assert_problem(put(clean, "dense", dense_graph(**fields)), 422, "invalid_request", mention)
-    assert outputs_of(call(clean, "dense@1", x=X)) == {"y": dense().tolist()}
+    reply = call(clean, "dense", x=X)
+    assert (outputs_of(reply), reply.json()["op"]) == ({"y": dense().tolist()}, f"dense@{version}")
 
 
 def test_a_bad_call_names_the_node_inside(clean):

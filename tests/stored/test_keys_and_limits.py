@@ -40,22 +40,22 @@ def keyed(_module_server, state):
     wait_until(lambda: not version_folders(state), what="the removal of every version")
 
 
-def test_any_key_may_use_an_op_and_only_its_maker_may_change_it(keyed):
-    store(keyed, "m", stamped_graph(2))
+def test_any_key_may_use_a_shared_op_and_only_its_maker_may_change_it(keyed):
+    first = store(keyed, "m", stamped_graph(2), params={"share": True})["version"]
     with Client(keyed.url, api_key="other-key") as other:
         assert other.call("m", {"x": [1, 2]}).outputs["by_a"].tolist() == [2, 4]
         assert other.weights("m")["a"].tolist() == [2, 2]
         with pytest.raises(AccessError, match="made it"):
             other.delete("m")
     assert_problem(put(keyed, "m", stamped_graph(3), headers=OTHER), 403, "forbidden")
-    assert store(keyed, "m", stamped_graph(3))["version"] == 2
+    assert store(keyed, "m", stamped_graph(3))["version"] == first + 1
 
 
 @pytest.mark.parametrize(("first", "second"), [("m", "m_grad"), ("m_grad", "m")])
 def test_an_op_and_its_gradients_name_have_one_maker(keyed, first, second):
     store(keyed, first, stamped_graph(2))
     assert_problem(put(keyed, second, stamped_graph(3), headers=OTHER), 409, "name_taken", first)
-    assert store(keyed, second, stamped_graph(3))["version"] == 1
+    assert put(keyed, second, stamped_graph(3)).status_code == 201
 
 
 def test_another_keys_workspace_cannot_be_stored(keyed):
@@ -66,7 +66,7 @@ def test_another_keys_workspace_cannot_be_stored(keyed):
 
 
 def test_callers_with_no_key_see_no_stored_op(keyed):
-    store(keyed, "private", stamped_graph(2))
+    store(keyed, "private", stamped_graph(2), params={"share": True})
     for path in ("/ops", "/openapi.json"):
         assert "private" in keyed.http.get(path, headers=OTHER).text
         for headers in (NOBODY, {"authorization": "Bearer wrong"}):
@@ -105,7 +105,7 @@ def test_their_bytes_are_limited(keyed):
     for name, size in (("a", 13_000), ("b", 5000)):
         refused = put(keyed, name, stamped_graph(3, size))
         assert_problem(refused, 507, "out_of_memory", "--max-stored-bytes")
-    assert outputs_of(call(keyed, "a@2", x=1))["by_a"] == [2] * 8000
+    assert outputs_of(call(keyed, "a", x=1))["by_a"] == [2] * 8000
 
 
 def test_a_version_inside_another_op_counts_once_and_for_as_long_as_it_is_there(keyed):

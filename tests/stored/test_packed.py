@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.store.packed import PackedWeights
+from opserve.store.packed import PackedWeights, limit
 from opserve_client import Client, Graph
 from opserve_kernels import run
 from opserve_kernels.backends.panels import Packing, Resident
@@ -50,20 +50,30 @@ def test_two_workers_share_one_file_and_a_damaged_one_is_made_again(tmp_path):
         wait_until(lambda: not version_folders(tmp_path))
 
 
-def test_a_worker_that_cannot_write_the_file_keeps_its_own_copy(tmp_path, caplog):
-    packed = PackedWeights(tmp_path / "gone", {"w": W.ravel()})
-    (panels,) = packed.get([Packing("w", *W.shape, is_transposed=False, width=64)])
-    assert np.array_equal(np.hstack(panels.reshape(2, 300, 64)), np.pad(W, [(0, 0), (0, 58)]))
-    assert "to itself" in caplog.text
-    assert not list(tmp_path.iterdir())
+def version_with_room(tmp_path, spare_bytes):
+    (version := tmp_path / "versions/one").mkdir(parents=True)
+    limit(version.parent, spare_bytes)
+    return version
+
+
+@pytest.mark.parametrize(("folder", "spare_bytes"), [("gone", 1 << 20), ("one", W.nbytes)])
+def test_a_weight_stays_unpacked_if_its_file_cannot_be_written(
+    tmp_path, caplog, folder, spare_bytes
+):
+    version = version_with_room(tmp_path, spare_bytes).with_name(folder)
+    packing = Packing("w", *W.shape, is_transposed=False, width=64)
+    assert PackedWeights(version, {"w": W.ravel()}).get([packing]) == [None]
+    assert "stay unpacked" in caplog.text
+    assert not any(path.stat().st_size for path in version.glob("packed/*"))
 
 
 def test_a_state_folder_may_move_to_a_cpu_with_another_panel_width(tmp_path):
+    version = version_with_room(tmp_path, 1 << 20)
     for width in (64, 16, 64):
         packing = Packing("w", *W.shape, is_transposed=False, width=width)
-        (panels,) = PackedWeights(tmp_path, {"w": W.ravel()}).get([packing])
+        (panels,) = PackedWeights(version, {"w": W.ravel()}).get([packing])
         assert np.array_equal(np.hstack(panels.reshape(-1, 300, width))[:, :70], W)
-    assert len(list(tmp_path.glob("packed/*.safetensors"))) == 2
+    assert len(list(version.glob("packed/*.safetensors"))) == 2
 
 
 def test_a_weight_in_another_shape_is_not_packed():

@@ -36,8 +36,8 @@ def save_with_external_data(folder):
 @pytest.mark.parametrize("format", ["arrow", "json"])
 def test_a_graph_is_stored_called_and_deleted(server, format):
     with Client(server.url, format=format) as ops:
-        assert ops.put("dense", with_constants())["version"] == 1
-        assert_array_equal(ops.call("dense@1", {"x": X}).outputs["y"], dense(), strict=True)
+        pinned = f"dense@{ops.put('dense', with_constants())['version']}"
+        assert_array_equal(ops.call(pinned, {"x": X}).outputs["y"], dense(), strict=True)
         ops.delete("dense")
         with pytest.raises(InvalidRequestError, match="dense"):
             ops.call("dense", {"x": X})
@@ -46,10 +46,11 @@ def test_a_graph_is_stored_called_and_deleted(server, format):
 def test_a_weight_is_tuned_in_a_workspace_and_published(ops):
     with ops.workspace() as space:
         space.update(w=W, b=B)
-        space.put("dense", dense_of(Graph.stored))
+        version = space.put("dense", dense_of(Graph.stored))["version"]
     step = Graph()
     w = step.stored("tuned")
-    (slope,) = step.gradients(step.call("dense@1", {"x": step.input("x"), "w": w})["y"], [w])
+    y = step.call(f"dense@{version}", {"x": step.input("x"), "w": w})["y"]
+    (slope,) = step.gradients(y, [w])
     step.keep("tuned", step.subtract(w, step.scale(slope, scale=0.25)))
     published = Graph()
     given = {"x": published.input("x"), "w": published.stored("tuned")}
@@ -61,8 +62,12 @@ def test_a_weight_is_tuned_in_a_workspace_and_published(ops):
 
         ops.put("dense", with_constants())
         with pytest.raises(VersionConflictError) as conflict:
-            space.run(step, {"x": X})
-        assert (conflict.value.op, conflict.value.version, space.version) == ("dense", 2, 2)
+            space.put(f"dense@{version}", published)
+        assert (conflict.value.op, conflict.value.version, space.version) == (
+            "dense",
+            version + 1,
+            2,
+        )
     expected = W - 0.25 * dense_gradients()["w"]
     assert_array_equal(ops.weights("tuned")["tuned"], expected)
     assert_array_equal(ops.call("tuned", {"x": X}).outputs["y"], dense(w=expected))
@@ -100,7 +105,8 @@ def test_the_async_client_does_the_same(server):
             await space.update(w=-W, b=ops.ref("dense", "b"))
             await space.put("flipped", dense_of(Graph.stored))
             await ops.delete("dense")
-            assert (await ops.describe("flipped"))["version"] == 1
+            await ops.put("flipped", with_constants())
+            assert await ops.rollback("flipped") == await ops.describe("flipped")
             assert_array_equal((await ops.weights("flipped", ["b"]))["b"], B)
             return (await ops.call("flipped", {"x": X})).outputs["y"]
 

@@ -85,7 +85,7 @@ def test_the_safetensors_library_reads_the_weights(sample):
 
 
 @pytest.mark.parametrize(
-    ("text", "mention"), [('{"format": 2}', "from a later release"), ("{", r"format\.json")]
+    ("text", "mention"), [('{"format": 3}', "from a later release"), ("{", r"format\.json")]
 )
 def test_an_unknown_format_is_left_as_it_is(sample, text, mention):
     (sample / "format.json").write_text(text)
@@ -176,33 +176,30 @@ def test_a_stored_op_keeps_a_name_that_a_later_release_builds_in(start_server, s
 def test_a_kill_before_any_step_leaves_the_old_version_or_the_new(tmp_path):
     state, copies = tmp_path / "state", tmp_path / "copies"
     watching = {"WATCHED_FOLDER": state, "COPIES_FOLDER": copies, "PYTHONPATH": HERE / "site"}
-    with Server("--state-dir", state, env={n: str(v) for n, v in watching.items()}) as server:
+    flags = ("--state-dir", state, "--keep-versions", 2)
+    with Server(*flags, env={n: str(v) for n, v in watching.items()}) as server:
         store(server, "m", stamped_graph(1))
         store(server, "m", dense_onnx())
-        wait_until(lambda: len(version_folders(state)) == 1)
         store(server, "m", stamped_graph(3))
-        wait_until(lambda: len(version_folders(state)) == 1)
+        wait_until(lambda: len(version_folders(state)) == 2)
         server.http.delete("/ops/m")
         wait_until(lambda: not version_folders(state))
 
     def left_in(copy):
         with opened(copy) as found:
-            assert len(version_folders(copy)) == len(found.records) == len(found.versions)
+            assert len(version_folders(copy)) == len([*found.ledger.kept()]) == len(found.loaded)
             assert len(list(copy.glob("ops/names/*"))) == len(found.records)
             return [
-                (found.records[name].version, {n: w.tolist() for n, w in weights_in(v).items()})
-                for name, v in found.versions.items()
+                (k.version, {n: w.tolist() for n, w in weights_in(found.loaded[k.id]).items()})
+                for k in found.ledger.kept()
             ]
 
     moments = [left_in(copy) for copy in sorted(copies.iterdir())]
     assert len(moments) > 40
-    assert [found for found, _ in itertools.groupby(moments)] == [
-        [],
-        [(1, {"a": [1, 1], "b": [1, 1]})],
-        [(2, {"w": W.tolist(), "b": B.tolist()})],
-        [(3, {"a": [3, 3], "b": [3, 3]})],
-        [],
-    ]
+    first, third = ((n, {"a": [n, n], "b": [n, n]}) for n in (1, 3))
+    second = (2, {"w": W.tolist(), "b": B.tolist()})
+    stages = [[], [first], [second, first], [third, second], []]
+    assert [found for found, _ in itertools.groupby(moments)] == stages
 
 
 @pytest.mark.slow
@@ -215,7 +212,7 @@ def test_real_kills_lose_nothing_that_was_answered(tmp_path):
                 assert version in (answered, answered + 1)
                 got = outputs_of(call(server, "m", x=1))
                 assert got == {"by_a": [version] * size, "by_b": [version] * size}
-                assert len(version_folders(tmp_path)) == 1
+                assert len(version_folders(tmp_path)) == min(version, 5)
                 answered = version
             answered = store(server, "m", stamped_graph(answered + 1, size))["version"]
             threading.Timer(chance.uniform(0, 0.3), server.process.kill).start()
@@ -256,7 +253,7 @@ def test_the_op_flag_makes_a_version_only_when_its_file_has_changed(tmp_path):
         with Server("--op", f"dense={file}", "--state-dir", state, env=SAMPLE_KEYS) as server:
             assert outputs_of(call(server, f"dense@{version}", x=X)) == {"y": dense(w=w).tolist()}
             assert_problem(server.http.delete("/ops/dense"), 403, "forbidden")
-            wait_until(lambda: len(version_folders(state)) == 1)
+            assert server.http.get("/ops/dense").json()["versions"] == [1, 2][:version]
 
 
 @pytest.mark.slow

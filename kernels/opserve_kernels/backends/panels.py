@@ -36,8 +36,8 @@ class Resident(NamedTuple):
     """The inputs of a program that are the same in every run."""
 
     names: Collection[str]
-    # returns the same as `pack`, perhaps from a cache
-    packed: Callable[[Sequence[Packing]], Sequence[HostArray]]
+    # returns the same as `pack`, perhaps from a cache, or None for a weight that stays unpacked
+    packed: Callable[[Sequence[Packing]], Sequence[HostArray | None]]
 
 
 def pack(weight: HostArray, packing: Packing) -> HostArray:
@@ -76,4 +76,5 @@ def packed_operands(
     }
     distinct = list(dict.fromkeys(packings.values()))
     arrays = dict(zip(distinct, resident.packed(distinct), strict=True))
-    return {right: arrays[packing] for right, packing in packings.items()}
+    found = ((right, arrays[packing]) for right, packing in packings.items())
+    return {right: array for right, array in found if array is not None}

@@ -29,13 +29,14 @@ class Registry(Mapping[str, Op]):
         """A registry with these ops and some models.
 
         A model hides any op of the same name, and that op's gradient, but is never used as another
-        op's gradient. Its own `<name>_grad` can be called, but is not listed.
+        op's gradient. Its own `<name>_grad` can be called, but is not listed. Nor is a model with
+        `@` in its name, which is an earlier version.
         """
         extended = copy.copy(self)
         extended._models, extended._derived = {op.name: op for op in models}, {}
         hidden = {f"{name}_grad" for name in extended._models}
         extended._ops = {n: op for n, op in self._fixed.items() if n not in hidden}
-        extended._ops |= extended._models
+        extended._ops |= {name: op for name, op in extended._models.items() if "@" not in name}
         return extended
 
     def is_model(self, name: str) -> bool:
@@ -49,7 +50,7 @@ class Registry(Mapping[str, Op]):
         return self._derived.get(name)
 
     def __getitem__(self, name: str) -> Op:
-        if op := self._ops.get(name):
+        if op := self._ops.get(name) or self._models.get(name):
             return op
         model = self._models.get(name.removesuffix("_grad"))
         # The gradient op's own input of this name would hide the model's.

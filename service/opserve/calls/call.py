@@ -73,7 +73,7 @@ def parse_graph(
     snapshot: Snapshot, given: list[Any], max_nodes: int
 ) -> tuple[tuple[Node, ...], list[Attrs]]:
     check_node_count(len(given), max_nodes)
-    return parse_nodes(snapshot.ops, snapshot.with_plain_names(given))
+    return parse_nodes(snapshot.ops, snapshot.with_resolved_names(given))
 
 
 def check_node_count(count: int, max_nodes: int) -> None:

@@ -72,12 +72,6 @@ class Versioned(Waiting):
     )
 
 
-class Storing(Waiting):
-    batch: bool = Field(
-        False, description="The rows of the first axis are independent, so calls may be batched."
-    )
-
-
 class Returning(Versioned):
     encoding: Literal["base64", "list"] | None = Field(
         None, description="How a JSON reply spells tensors. Default: as the request did."

@@ -8,13 +8,13 @@ from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import unknown_name
 
 
-def stored_names(call: Call) -> set[str]:
-    """The names of the stored ops that a call uses, so that a repeat of it can pin them too."""
-    if not call.snapshot.versions:
+def needs_of(call: Call) -> set[str]:
+    """The ids of the versions that a call needs, so that a repeat of it can keep them too."""
+    if not (snapshot := call.snapshot).versions:
         return set()
     named = {tensor.op for tensor in call.tensors.values() if isinstance(tensor, Ref) and tensor.op}
-    named.update(node.op for node in call.graph.nodes)
-    return {version.op.name for version in call.snapshot.versions_of(named)}
+    nodes = {node.op for node in call.graph.nodes}
+    return snapshot.needs([*snapshot.used_by(named), *snapshot.keys_of(nodes)])
 
 
 def uses_of(call: Call) -> tuple[Uses, dict[str, Spec]]:
@@ -22,16 +22,19 @@ def uses_of(call: Call) -> tuple[Uses, dict[str, Spec]]:
     snapshot, weights, specs = call.snapshot, {}, {}
     for value, tensor in call.tensors.items():
         if isinstance(tensor, Ref) and tensor.op is not None:
-            name = snapshot.plain_name(tensor.op)
+            name = snapshot.resolve(tensor.op)
             if name not in snapshot.ops:
                 raise invalid(f"{label(value)}: {unknown_name('op', name, snapshot.ops)}")
-            version, known = snapshot.version_of(name), snapshot.ops[name].weights
-            if version is None or tensor.name not in known:
+            key, known = snapshot.key_of(name), snapshot.ops[name].weights
+            if key is None or tensor.name not in known:
                 raise invalid(
                     f"{label(value)}: {name}: {unknown_name('weight', tensor.name, known)}"
                 )
-            weights[value], specs[value] = (str(version.folder), tensor.name), known[tensor.name]
+            weights[value] = str(snapshot.versions[key].folder), tensor.name
+            specs[value] = known[tensor.name]
     if not snapshot.versions:
-        return Uses([], {}), {}
-    versions = snapshot.versions_of(dict.fromkeys(node.op for node in call.graph.nodes))
-    return Uses([str(version.folder) for version in versions], weights), specs
+        return Uses({}, {}), {}
+    folders: dict[str, list[str]] = {}
+    for key in snapshot.keys_of(dict.fromkeys(node.op for node in call.graph.nodes)):
+        folders.setdefault(str(snapshot.versions[key].folder), []).append(key)
+    return Uses(folders, weights), specs

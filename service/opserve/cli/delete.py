@@ -1,4 +1,7 @@
-"""Delete a stored op from a running service. Calls to it that have begun still finish."""
+"""Delete a stored op, with its earlier versions, from a running service.
+
+Calls that have begun still finish. A version stays while another op or a workspace needs it.
+"""
 
 import argparse
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "serve": "start the service",
     "run": "run an op or an ONNX file on files or lists",
     "put": "store an ONNX file as an op of a running service",
+    "rollback": "take a stored op back to an earlier version",
     "delete": "delete a stored op from a running service",
     "status": "show a running service's workers, stored ops, workspaces and teams",
     "check": "compare your own kernel's outputs with an op's",

@@ -64,7 +64,7 @@ def create_app(service: Service) -> ASGIApp:
         if scope["method"] == "POST" and takes_shortcuts:
             if (path := scope["path"]) in shortcuts:
                 chosen, scope["path_params"] = shortcuts[path]
-            elif (name := path.removeprefix("/ops/")) in store.current.versions:
+            elif (name := path.removeprefix("/ops/")) in store.contents.records:
                 chosen, scope["path_params"] = call_op, {"name": name}
         return chosen(scope, receive, Exchange(scope, receive).send)
 

@@ -16,19 +16,20 @@ from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.query import Query, given_fields
 from opserve.http.repeats import Arrival
-from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import invalid
+from opserve.store.snapshot import plain_name
 from opserve_client.wire import arrow_encode
 from opserve_client.wire.message import ARROW_STREAM, Array, Message
 
-Reader = Callable[[Service, Exchange, Arena, memoryview, str], Awaitable[tuple[Message, Call]]]
+Reader = Callable[[Service, Exchange, Caller, memoryview, str], Awaitable[tuple[Message, Call]]]
 
 
 async def call_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     """Handle POST /ops/{name}. A stored op's version is chosen after the body has arrived."""
     name, store = exchange.scope["path_params"]["name"], service.store
-    exchange.op = (store.current.ops.get(name) or (await store.latest()).find(name)).name
+    op = store.builtin.ops.get(name) or store.view(exchange.team).ops.get(name)
+    exchange.op = plain_name((op or (await store.latest(exchange.team)).find(name)).name)
     return await _answer(service, exchange, caller, _read_op)
 
 
@@ -42,11 +43,14 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
     arrival = Arrival.of(exchange, await read_body(exchange, caller.arena), sent, wanted)
     arena, body = caller.arena, arrival.body.view
     repeat = service.repeats.get(arrival.key)
-    if repeat and repeat.stored_names:
-        snapshot = await service.store.pin(arena, repeat.stored_names)
+    if repeat and repeat.needs:
+        snapshot = await service.store.latest(caller.team)
         repeat.is_stale |= snapshot.number != repeat.snapshot_number
+        if not repeat.is_stale:
+            service.store.use(arena, repeat.needs)
+            exchange.stored = repeat.stored
     if repeat is None or repeat.is_stale:
-        request, call = await read(service, exchange, arena, body, sent)
+        request, call = await read(service, exchange, caller, body, sent)
         encoding = call.options.encoding
         as_lists = encoding == "list" if encoding else request.all_lists
         replier = formats.Replier(wanted, request.layout, as_lists, arena)
@@ -60,7 +64,7 @@ async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Re
 
     async def decode_afresh() -> Call:
         repeat.is_stale = True
-        return (await read(service, exchange, arena, body, sent))[1]
+        return (await read(service, exchange, caller, body, sent))[1]
 
     replier = formats.Replier(wanted, "whole", repeat.as_lists, arena)
     known = repeat.call(arrival, arena, decode_afresh)
@@ -96,6 +100,8 @@ def _reply_fields(exchange: Exchange, result: Result) -> dict[str, object]:
         "device": outcome.device,
         "backend": outcome.backend,
     }
+    if exchange.stored:
+        fields["op"] = exchange.stored
     if space and space.state:
         fields["version"] = space.state.version
     if outcome.answer.kept is not None:
@@ -106,25 +112,30 @@ def _reply_fields(exchange: Exchange, result: Result) -> dict[str, object]:
 
 
 async def _read_op(
-    service: Service, exchange: Exchange, arena: Arena, body: memoryview, sent: str
+    service: Service, exchange: Exchange, caller: Caller, body: memoryview, sent: str
 ) -> tuple[Message, Call]:
     name, query = exchange.scope["path_params"]["name"], Query.of(exchange)
-    snapshot = await service.store.pin(arena, [name])
+    arena = caller.arena
+    snapshot = await service.store.pin(arena, [name], caller.team)
     required = query.unbound_inputs(snapshot.find(name))
     message = await formats.decode(body, sent, arena, query.columns(required))
     if others_named := names_in(message.tensors):
-        snapshot = await service.store.pin(arena, [name, *others_named])
+        snapshot = await service.store.pin(arena, [name, *others_named], caller.team)
     attrs = [pair for pair in query.pairs if pair[0] not in OpFields.model_fields]
     others = [pair for pair in query.pairs if pair[0] in OpFields.model_fields]
     fields = OpFields.parse([*given_fields(message.fields), *others])
     tensors = query.bind(message.tensors, required)
-    return message, op_call(snapshot, snapshot.find(name), tensors, fields, attrs)
+    op = snapshot.find(name)
+    exchange.stored = snapshot.label(op.name)
+    call = op_call(snapshot, op, tensors, fields, attrs)
+    await service.holds.add(call, [name, *others_named], caller)
+    return message, call
 
 
 async def _read_graph(
-    service: Service, exchange: Exchange, arena: Arena, body: memoryview, sent: str
+    service: Service, exchange: Exchange, caller: Caller, body: memoryview, sent: str
 ) -> tuple[Message, Call]:
-    query = Query.of(exchange)
+    arena, query = caller.arena, Query.of(exchange)
     message = await formats.decode(body, sent, arena, query.columns())
     if message.layout != "whole":
         raise invalid(
@@ -135,9 +146,11 @@ async def _read_graph(
     tensors = query.bind(message.tensors)
     is_long = len(fields.nodes) + len(message.tensors) > LONG_GRAPH
     names = await run_work(arena, lambda: names_in(tensors, fields.nodes), is_long=is_long)
-    snapshot = await service.store.pin(arena, names)
+    snapshot = await service.store.pin(arena, names, caller.team)
     build = functools.partial(graph_call, snapshot, tensors, fields, service.settings.max_nodes)
-    return message, await run_work(arena, build, is_long=is_long)
+    call = await run_work(arena, build, is_long=is_long)
+    await service.holds.add(call, names, caller)
+    return message, call
 
 
 def routes(service: Service) -> list[Route]:

@@ -19,6 +19,7 @@ from opserve.quota import Quota
 from opserve.settings import Settings
 from opserve.store.from_graph import GraphWriter
 from opserve.store.from_onnx import OnnxReaders
+from opserve.store.holds import Holds
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store
 from opserve.teams import Teams
@@ -32,7 +33,7 @@ class Service:
     def __init__(
         self, settings: Settings, memory: SharedMemory, pool: Pool, teams: Teams, ops: Registry
     ) -> None:
-        self.store = Store(settings, ops)
+        self.store = Store(settings, ops, teams)
         self.settings = settings
         self.memory = memory
         self.pool = pool
@@ -40,6 +41,7 @@ class Service:
         self.workspaces = WorkspaceRegistry(pool, teams, self.store)
         self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings))
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
+        self.holds = Holds(self.store, self.workspaces, pool)
         self.onnx_readers = OnnxReaders()
         self.repeats = Repeats()
         # Reserve some connections for health checks and for 429 replies.
@@ -56,7 +58,7 @@ class Service:
     async def visible_ops(self, exchange: Exchange) -> Snapshot:
         """On the routes that need no key, a caller who has none sees only the built-in ops."""
         is_stranger = self.settings.needs_keys and not exchange.team.owner
-        return self.store.builtin if is_stranger else await self.store.latest()
+        return self.store.builtin if is_stranger else await self.store.latest(exchange.team)
 
     def admit(self, owner: str) -> None:
         if self.is_draining:

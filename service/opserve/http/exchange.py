@@ -58,6 +58,7 @@ class Exchange:
         # For metrics and the log. These come from fixed sets, never from the caller.
         self.route = ""
         self.op = ""
+        self.stored: str | None = None  # a stored op with its version, such as m@3
         self.status = 0
         self.code = ""
         self.bytes_in = self.bytes_out = 0

@@ -115,7 +115,7 @@ def _result(outputs: Schema, attrs: Schema) -> Schema:
     fields = {"outputs": outputs, "attrs": attrs, "device": _TEXT, "backend": _TEXT}
     kernel = {"nodes": {"type": "array", "items": _TEXT}, "kind": _TEXT, "ms": {"type": "number"}}
     profile = {"type": "array", "items": _record(kernel, *kernel)}
-    optional = {"version": _WHOLE, "kept": {"type": "boolean"}, "profile": profile}
+    optional = {"op": _TEXT, "version": _WHOLE, "kept": {"type": "boolean"}, "profile": profile}
     return _record(fields | optional, *fields)
 
 
@@ -150,7 +150,7 @@ def _op_operation(op: Op, ops: Registry, family: str) -> Schema:
 def _graph_parts(ops: Registry) -> Schema:
     named: Schema = {"enum": list(ops)}
     if any(map(ops.is_model, ops)):
-        named = {"anyOf": [named, _TEXT | {"pattern": "@[0-9]+$|_grad$"}]}
+        named = {"anyOf": [named, _TEXT | {"pattern": "@[0-9a-f]+$|_grad$"}]}
     node = _record(_fields(envelopes.NodeFields) | {"op": named}, "op", "inputs", "outputs")
     return {"inputs": _map_of(_ref("InputTensor")), "nodes": {"type": "array", "items": node}}
 
@@ -188,8 +188,11 @@ def _add_stored_paths(paths: dict[str, Schema], ops: Registry) -> None:
     put = _operation("store_op", tag, summary, body, described, status=201)
     put["responses"]["200"] = {"description": "Replaced.", "content": described}
     delete = _operation("delete_op", tag, "Delete a stored op.", None, None, status=204)
-    batch = {"name": "batch", "in": "query", "schema": {"type": "boolean"}}
-    put["parameters"] = [*named["parameters"], batch]
+    options = {name: request[name] for name in ("batch", "share")}
+    options = {n: {"type": "boolean", "description": s["description"]} for n, s in options.items()}
+    options["base"] = _TEXT | {"description": "With no body: the stored op whose files it shares."}
+    in_query = [{"name": n, "in": "query", "schema": schema} for n, schema in options.items()]
+    put["parameters"], put["requestBody"]["required"] = [*named["parameters"], *in_query], False
     paths["/ops/{name}"] |= {"put": put, "delete": delete | named}
     fetch = _fetching("fetch_weights", tag, "Read a stored op's weights.")
     paths["/ops/{name}/weights"] = {**named, "get": fetch}

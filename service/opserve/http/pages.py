@@ -19,7 +19,7 @@ class Pages:
     def __init__(self, service: Service, make: Callable[[Snapshot], object]) -> None:
         self._service = service
         self._make = make
-        self._texts: Cache[bytes] = Cache(2)  # for callers with a key, and for those with none
+        self._texts: Cache[bytes] = Cache(8)  # each team has its own
         self._making = asyncio.Lock()
 
     async def answer(self, request: Request) -> Response:

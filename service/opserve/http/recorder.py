@@ -47,7 +47,7 @@ def _log(exchange: Exchange, route: str, seconds: float) -> None:
         team=exchange.team.name or None,
         method=exchange.scope["method"],
         route=route,
-        op=exchange.op or None,
+        op=exchange.stored or exchange.op or None,
         status=exchange.status,
         code=exchange.code or None,
         ms=round(seconds * 1000, 3),

@@ -12,7 +12,7 @@ from opserve.calls.call import Call
 from opserve.calls.dispatch import KnownCall, Result
 from opserve.calls.envelopes import Computing
 from opserve.calls.prepare import Prepared
-from opserve.calls.stored import stored_names
+from opserve.calls.stored import needs_of
 from opserve.http.exchange import Exchange
 from opserve.memory import Arena, Block
 from opserve.worker.link import Place
@@ -66,7 +66,9 @@ class Arrival(NamedTuple):
             or (not exchange.op and _STEP_QUERY.fullmatch(query))
         ):
             query, counters = None, {n: int(text) for n, text in match.groupdict().items() if text}
-        key = exchange.scope["path"], query, *counters, sent, wanted, description, len(view)
+        # Teams see different stored ops, so they share no entry.
+        place = exchange.team.owner, exchange.scope["path"]
+        key = *place, query, *counters, sent, wanted, description, len(view)
         # The tensors in one op's JSON are its data, which seldom come twice.
         return cls(body, description, key, counters, not (query or (exchange.op and sent == JSON)))
 
@@ -110,7 +112,10 @@ class _Inputs(NamedTuple):
 class Repeat:
     def __init__(self, prepared: Prepared, inputs: _Inputs, call: Call, *, as_lists: bool) -> None:
         # An entry that uses stored ops is valid only until any stored op changes.
-        self.stored_names, self.snapshot_number = stored_names(call), call.snapshot.number
+        self.needs, self.snapshot_number = needs_of(call), call.snapshot.number
+        self.stored = (
+            call.snapshot.label(call.graph.nodes[0].op) if call.graph.is_single_op else None
+        )
         self.as_lists = as_lists
         self.is_stale = False  # set when something that its checks assumed has changed
         self.reply_heads: dict[tuple[str, str], bytes] = {}  # in Arrow, by device and back end

@@ -7,7 +7,7 @@ from starlette.routing import Route
 from opserve.calls.call import copy_call
 from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing, Storing, Waiting, WeightsFields
+from opserve.calls.envelopes import Computing, Name, Waiting, WeightsFields
 from opserve.catalog import describe_in
 from opserve.http import formats
 from opserve.http.bodies import read_body
@@ -16,15 +16,19 @@ from opserve.http.exchange import NO_CONTENT, Exchange, Reply
 from opserve.http.query import Query, given_fields
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
-from opserve.store.changes import Change
+from opserve.store.changes import Change, Storing
 from opserve.store.from_graph import StoredGraphFields
-from opserve.store.snapshot import Snapshot
+from opserve.store.snapshot import Snapshot, plain_name
 from opserve_client.wire.message import JSON, ONNX, Body, Ref
 from opserve_kernels.errors import quote
 
 # curl sends a file with no type, or as a form, whatever it holds.
 _UNDECLARED = ("", "application/octet-stream", "application/x-www-form-urlencoded")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}\{")
+
+
+class _Based(Storing):
+    base: Name
 
 
 def _name(exchange: Exchange) -> str:
@@ -46,16 +50,21 @@ def _declared_format(content_type: str) -> str | None:
 async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     change, arena = Change(service.store, _name(exchange), caller.team, caller.arena), caller.arena
     sent, query = _declared_format(exchange.header(b"content-type")), Query.of(exchange)
-    known = StoredGraphFields.model_fields
+    known = [*StoredGraphFields.model_fields, "base"]
     if unknown := [name for name, _ in query.pairs if name not in known]:
         raise invalid(f"unknown parameter {quote(unknown[0])}; expected one of {', '.join(known)}")
     await change.check_can_put()
     arena.is_recycled = False  # recycled buffers would hold a second copy of the weights
     body = await read_body(exchange, arena)
     sent = sent or (JSON if _JSON_START.match(body.view) else ONNX)
-    if sent == ONNX:
-        options = Storing.parse(exchange.query())
-        change.batch = options.batch
+    if any(name == "base" for name, _ in query.pairs):
+        if len(body.view):
+            raise invalid("base: expected no body with it, since the op has its base's files")
+        change.options = based = _Based.parse(exchange.query())
+        async with Deadline(based.timeout):
+            snapshot = await change.share_files_of(based.base)
+    elif sent == ONNX:
+        change.options = options = Storing.parse(exchange.query())
         async with Deadline(options.timeout):
             snapshot = await service.onnx_readers.put(change, body)
     else:
@@ -64,19 +73,19 @@ async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
             raise invalid("body: expected the whole layout for a graph, got a table of rows")
         given = [*given_fields(message.fields), *query.pairs]
         fields = await run_work(arena, lambda: StoredGraphFields.parse(given), is_long=True)
-        change.batch = fields.batch
+        change.options = fields
         async with Deadline(fields.timeout):
             tensors = query.bind(message.tensors)
             snapshot = await service.graph_writer.put(change, tensors, fields, caller)
-    exchange.op = change.name
-    return await run_work(arena, lambda: _description(snapshot, change.name), is_long=True)
+    exchange.op, exchange.stored = change.name, snapshot.label(change.name)
+    return await run_work(arena, lambda: _description(snapshot, change), is_long=True)
 
 
-def _description(snapshot: Snapshot, name: str) -> Reply:
-    text = describe_in(snapshot, name).model_dump_json().encode()
-    if snapshot.number_of(name) > 1:
+def _description(snapshot: Snapshot, change: Change) -> Reply:
+    text = describe_in(snapshot, change.name).model_dump_json().encode()
+    if not change.is_new:
         return Reply(Body(len(text), [text]), JSON)
-    return Reply(Body(len(text), [text]), JSON, 201, {"location": f"/ops/{name}"})
+    return Reply(Body(len(text), [text]), JSON, 201, {"location": f"/ops/{change.name}"})
 
 
 async def delete_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
@@ -90,13 +99,14 @@ async def delete_op(service: Service, exchange: Exchange, caller: Caller) -> Rep
 async def fetch_weights(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields, arena = WeightsFields.parse(exchange.query()), caller.arena
     wanted = formats.reply_format(exchange.header(b"accept"), JSON)
-    snapshot = await service.store.pin(arena, [_name(exchange)])
+    snapshot = await service.store.pin(arena, [_name(exchange)], caller.team)
     op = snapshot.find(_name(exchange))
-    exchange.op, arena.is_recycled = op.name, False
+    exchange.op, exchange.stored = plain_name(op.name), snapshot.label(op.name)
+    arena.is_recycled = False
     names = op.weights if fields.names is None else fields.names
     if missing := [name for name in names if name not in op.weights]:
         raise ProblemError("not_found", f"it has no weight {quote(missing[0])}")
-    refs = {name: Ref(name, op.name) for name in names}
+    refs = {name: Ref(name, _name(exchange)) for name in names}
     call = copy_call(snapshot, refs, Computing.parse([("timeout", fields.timeout)]))
     replier = formats.Replier(wanted, "whole", fields.encoding == "list", arena)
     result = await service.compute(call, exchange, caller, replier.check)

@@ -99,6 +99,7 @@ async def delete_workspace(service: Service, exchange: Exchange, caller: Caller)
         await service.workspaces.delete(
             _id(exchange), caller, fields.if_version, unless_checkpoint=fields.unless_checkpoint
         )
+    await service.holds.release_if_gone([_id(exchange)])
     return NO_CONTENT
 
 
@@ -123,8 +124,10 @@ async def store_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     body = (await read_body(exchange, caller.arena)).view
     message = await formats.decode(body, sent, caller.arena, query.columns())
     fields = Versioned.parse([*given_fields(message.fields), *query.pairs])
-    snapshot = await service.store.pin(caller.arena, names_in(message.tensors))
+    named = names_in(message.tensors)
+    snapshot = await service.store.pin(caller.arena, named, caller.team)
     call = store_call(snapshot, query.bind(message.tensors), _options(exchange, fields))
+    await service.holds.add(call, named, caller)
     exchange.end_stage("decode")
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=True)
     async with Deadline(fields.timeout), opened as space:

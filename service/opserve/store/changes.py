@@ -1,18 +1,42 @@
-"""Who may store, replace and delete an op, and within what limits."""
+"""Who may store, replace and delete an op, and what its record then says."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import Field
+
+from opserve.calls.envelopes import Waiting
 from opserve.memory import Arena
 from opserve.problems import ProblemError, invalid, too_large
-from opserve.store.records import Record, check_op_name, may_change_any_op, seal
-from opserve.store.shelf import Contents, Records, Shelf
-from opserve.store.snapshot import Snapshot, check_version
+from opserve.store.records import (
+    Entry,
+    Kept,
+    Ledger,
+    Record,
+    check_op_name,
+    may_change_any_op,
+    seal,
+)
+from opserve.store.sharing import can_see, check_can_share
+from opserve.store.shelf import Contents, Shelf
+from opserve.store.snapshot import Snapshot, check_is_current
 from opserve.store.store import Store
 from opserve.store.versions import Version
 from opserve.teams import Team
 from opserve_kernels.errors import quote
 
 MAX_DEPTH = 32  # of stored ops inside stored ops, since lowering them recurses
+
+
+class Storing(Waiting):
+    """An option that is left out is as in the version that is replaced, or else in the base."""
+
+    batch: bool | None = Field(
+        None, description="Whether calls may run together, where no row can reach another."
+    )
+    share: bool | None = Field(
+        None, description="Whether every key may call the op, and read its weights."
+    )
 
 
 class Change:
@@ -26,9 +50,10 @@ class Change:
         self.store = store
         self.name = spelling.partition("@")[0]
         self.team = team
-        self.batch = False
+        self.options = Storing.parse(())
         self.arena = arena
         self.is_durable = store.settings.state_dir is not None
+        self.is_new = False  # whether the name had no op, once the change is made
         self._spelling = spelling
         self._settings = store.settings
 
@@ -36,82 +61,122 @@ class Change:
         check_op_name(self.name)
         if self._settings.ray_address and not self.is_durable:
             raise invalid("on Ray a stored op needs --state-dir, on storage that every node mounts")
-        self._check_put((await self.store.latest()).records)
+        await self.store.refresh()
+        self._check_put(self.store.contents.ledger)
 
-    def check_bytes(self, total: int) -> None:
-        if total > (most := self._settings.stored_bytes):
-            raise ProblemError(
-                "out_of_memory",
-                f"{self.name}: expected the stored ops to hold at most {most} bytes "
-                f"(--max-stored-bytes), but they would hold {total}",
-            )
+    async def share_files_of(self, spelling: str) -> Snapshot:
+        """Make a version that has another's folder."""
+        base = (await self.store.latest(self.team)).find_base(spelling)
+        self.store.use(self.arena, base.needs)
+        return await self._commit(base.id, base.inner, None, base)
 
-    async def commit(self, folder: Path, source: str | None = None) -> Snapshot:
-        """Make the version in `folder` current, unless the current one has the same `source`."""
+    async def commit(
+        self, folder: Path, inner: Sequence[Entry] = (), source: str | None = None
+    ) -> Snapshot:
+        """Make the version in `folder` current, unless the op came from the same `source`."""
+        return await self._commit(folder.name, inner, source, None)
 
+    async def _commit(
+        self, version_id: str, inner: Sequence[Entry], source: str | None, base: Kept | None
+    ) -> Snapshot:
         def change(shelf: Shelf) -> Contents:
-            version = shelf.load(folder.name)
+            version = shelf.load(version_id)
             if version.depth > MAX_DEPTH:
                 expected = f"expected stored ops nested at most {MAX_DEPTH} deep"
                 raise invalid(f"nodes: {expected}, got {version.depth}")
             if (count := version.op.node_count) > (most := self._settings.max_nodes):
                 raise too_large("nodes", most, "nodes", "max-nodes", count)
-            return shelf.change(self.name, lambda now: self._record(shelf, now, version, source))
+            return shelf.change(lambda now: self._put(shelf, now, version, inner, source, base))
 
-        return await self.store.change(change, self.arena)
+        return Snapshot(
+            self.store.builtin.ops, await self.store.change(change, self.arena), self.team
+        )
 
     async def delete(self) -> None:
-        self._check_delete((await self.store.latest()).records)
-        await self.store.change(
-            lambda shelf: shelf.change(self.name, self._check_delete), self.arena
-        )
+        await self.store.refresh()
+        self._delete(self.store.contents.ledger)
+        await self.store.change(lambda shelf: shelf.change(self._delete), self.arena)
 
-    def _record(self, shelf: Shelf, records: Records, new: Version, source: str | None) -> Record:
-        old = records.get(self.name)
-        if old and source and old.source == source and not shelf.is_damaged(old):
-            return old
-        self._check_put(records)
-        if shelf.has_unreadable_record(self.name) and not may_change_any_op(self.team):
+    def _put(
+        self,
+        shelf: Shelf,
+        now: Ledger,
+        version: Version,
+        inner: Sequence[Entry],
+        source: str | None,
+        base: Kept | None,
+    ) -> Ledger:
+        old = now.records.get(self.name)
+        if old and source:
+            is_whole = not shelf.is_damaged(old)
+            is_same = old.source == source or (
+                not old.maker and old.fingerprint == version.fingerprint
+            )
+            if is_whole and is_same:
+                return now
+            if old.source is None:
+                cause = "an op of this name was stored by a PUT; delete it, or give another name"
+                raise ProblemError("name_taken", cause)
+        self._check_put(now)
+        if shelf.has_unreadable_record(self.name) and (source or not may_change_any_op(self.team)):
             cause = "its record is damaged, so its maker is not known; the log names the file"
             raise ProblemError("forbidden", f"{self.name}: {cause}")
-        # A version that several ops use counts once.
-        others = {k: n for r in records.values() if r is not old for k, n in r.needs.items()}
-        self.check_bytes(sum({**others, **new.needs}.values()))
-        maker = old.maker if old else seal(self.team.owner) if self.team.owner else None
-        return Record(
+        number = 1 + (old.version if old else shelf.last_number(self.name))
+        new = Kept.of(self._entry(number, version, old, base), version, inner)
+        if new.share:
+            check_can_share(new, base, self.team, now, is_asked=bool(self.options.share))
+        versions = [new, *(old.versions if old else ())][: self._settings.keep_versions]
+        # A PUT keeps the source, so that a restart with the same --op does not undo that PUT.
+        record = Record.of_versions(versions, source or (old.source if old else None))
+        self.is_new, room = old is None, self.store.room
+        return room.fit(self.name, now, now.with_record(record), room.owner_of(record))
+
+    def _entry(self, number: int, version: Version, old: Record | None, base: Kept | None) -> Entry:
+        batch, share, owner, like = (
+            self.options.batch,
+            self.options.share,
+            self.team.owner,
+            old or base,
+        )
+        return Entry(
             name=self.name,
-            version=old.version + 1 if old else 1,
-            id=new.id,
-            needs=dict(new.needs),
-            maker=None if source else maker,
-            # A PUT keeps it, so that a restart with the same --op does not undo that PUT.
-            source=source or (old.source if old else None),
-            batch=self.batch,
+            version=number,
+            id=version.id,
+            fingerprint=base.fingerprint_of(version) if base else version.fingerprint,
+            formulas=version.formulas,
+            maker=old.maker if old else seal(owner) if owner else None,
+            team=old.team if old else self.team.name,
+            batch=(like is None or like.batch) if batch is None else batch,
+            share=(like.share if like else not owner) if share is None else share,
+            is_upload=base is None,
         )
 
-    def _existing(self, records: Records) -> Record | None:
-        if record := records.get(self.name):
-            record.check_can_change(self.team)
-            check_version(self._spelling, record.version)
-        elif self.name in self.store.builtin.ops:
+    def _existing(self, ledger: Ledger) -> Record | None:
+        record = ledger.records.get(self.name)
+        if record and can_see(self.team, record):
+            if not record.can_be_changed_by(self.team):
+                cause = "only the API key that made it, or an admin's, may replace or delete it"
+                raise ProblemError("forbidden", f"{self.name}: {cause}")
+            check_is_current(self._spelling, record)
+            return record
+        if self.name in self.store.builtin.ops:
             raise ProblemError("name_taken", f"{self.name}: this is a built-in op's name")
-        return record
+        return None
 
-    def _check_put(self, records: Records) -> None:
-        if self._existing(records):
+    def _check_put(self, ledger: Ledger) -> None:
+        if self._existing(ledger):
             return
+        records = ledger.records
+        if self.name in records:
+            raise ProblemError("name_taken", f"{self.name}: another team has an op of this name")
         check_op_name(self._spelling)  # only an op that exists has a version
         for name in (f"{self.name}_grad", self.name.removesuffix("_grad")):
             if name in records and not records[name].can_be_changed_by(self.team):
                 cause = f"another key has stored {name}, and NAME_grad is NAME's gradient"
                 raise ProblemError("name_taken", f"{self.name}: {cause}")
-        if len(records) >= (most := self._settings.max_stored_ops):
-            raise ProblemError(
-                "out_of_memory",
-                f"{self.name}: expected at most {most} stored ops (--max-stored-ops), and this "
-                "would be one more; delete one first",
-            )
+        self.store.room.check_one_more_op(self.name, ledger, self.team.owner)
 
-    def _check_delete(self, records: Records) -> None:
-        if not self._existing(records):
+    def _delete(self, ledger: Ledger) -> Ledger:
+        if not self._existing(ledger):
             raise ProblemError("unknown_op", f"no stored op is named {quote(self.name)}")
+        return ledger.without(self.name)

@@ -1,6 +1,8 @@
 """Store a graph, with the tensors that it reads as its weights."""
 
+from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -9,13 +11,15 @@ from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.call import check_tensor_names, copy_call, names_in, parse_graph
 from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Dispatcher
-from opserve.calls.envelopes import Computing, Name, Names, Storing, Versioned, split_names
+from opserve.calls.envelopes import Computing, Name, Names, Versioned, split_names
 from opserve.offload import run_work
 from opserve.problems import invalid
-from opserve.store.changes import Change
-from opserve.store.snapshot import Snapshot
+from opserve.store.changes import Change, Storing
+from opserve.store.records import Entry
+from opserve.store.snapshot import Snapshot, plain_name
 from opserve.store.store import disk_errors
-from opserve.store.versions import GRAPH, GraphFile, op_of_graph, write_version
+from opserve.store.uploads import Places, check_size
+from opserve.store.versions import GRAPH, GraphFile, op_of_graph, registry_with, write_version
 from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, Tensor, label
@@ -50,41 +54,51 @@ class GraphWriter:
     def __init__(self, dispatcher: Dispatcher, workspaces: WorkspaceRegistry) -> None:
         self._dispatcher = dispatcher
         self._workspaces = workspaces
+        self._places = Places()
 
     async def put(
         self, change: Change, given: Mapping[str, Tensor], fields: StoredGraphFields, caller: Caller
     ) -> Snapshot:
         store, arena = change.store, change.arena
         names = await run_work(arena, lambda: names_in(given, fields.nodes), is_long=True)
-        snapshot = await store.pin(arena, names)
+        snapshot = await store.pin(arena, names, caller.team)
 
-        def parse() -> tuple[Graph, GraphFile]:
+        def parse() -> tuple[Graph, dict[str, str], GraphFile]:
             check_tensor_names(given)
             if twice := given.keys() & fields.arguments:
                 raise invalid(f"arguments: expected no name of inputs, got {quote(twice.pop())}")
             nodes, _ = parse_graph(snapshot, fields.nodes, store.settings.max_nodes)
-            written = snapshot.with_plain_names(fields.nodes)
+            renamed = _lasting_names(snapshot, [node.op for node in nodes])
+            written = [
+                {**node, "op": _written(snapshot, renamed, parsed.op)}
+                for node, parsed in zip(fields.nodes, nodes, strict=True)
+            ]
             file = GraphFile(nodes=written, **fields.model_dump(include=_DEFINING))
-            return Graph(nodes, tuple(fields.outputs.values()), fields.backward), file
+            return Graph(nodes, tuple(fields.outputs.values()), fields.backward), renamed, file
 
-        graph, file = await run_work(arena, parse, is_long=True)
+        graph, renamed, file = await run_work(arena, parse, is_long=True)
         copied = await self._copy_references(snapshot, graph, given, fields, caller)
-        folder = await store.new_folder(arena)
+        uses = {name: snapshot.versions[key] for key, name in renamed.items()}
 
-        def write() -> None:
+        def write(folder: Path) -> list[Entry]:
             weights = _as_arrays(snapshot, graph, {**given, **copied}, change)
-            change.check_bytes(sum(array.nbytes for array in weights.values()))
+            nbytes = sum(array.nbytes for array in weights.values())
+            check_size(change.name, nbytes, store.settings.stored_bytes)
             specs = {name: spec_of(array) for name, array in weights.items()}
-            op_of_graph(change.name, snapshot.ops, file, specs)  # raises if the graph is invalid
-            uses = snapshot.versions_of({node.op for node in graph.nodes})
+            known = registry_with(store.builtin.ops, uses)
+            op_of_graph(change.name, known, file, specs)  # raises if the graph is invalid
             definition = file.model_dump_json().encode()
             with disk_errors():
                 write_version(
                     folder, change.name, GRAPH, definition, weights, uses, sync=change.is_durable
                 )
+            used = [snapshot.kept(key) for key in renamed]
+            return [*(entry for kept in used for entry in kept.inner), *used]
 
-        await run_work(arena, write, is_long=True)
-        return await change.commit(folder)
+        async with self._places.taken_by(caller.team.owner):
+            folder = await store.new_folder(arena)
+            inner = await run_work(arena, lambda: write(folder), is_long=True)
+            return await change.commit(folder, inner)
 
     async def _copy_references(
         self,
@@ -108,6 +122,24 @@ class GraphWriter:
             refs |= {name: Ref(name) for name in space.tensors if name in unbound}
             call = copy_call(snapshot, refs, options)
             return (await self._dispatcher.run_in(space, call, caller, _any_reply)).outputs
+
+
+def _lasting_names(snapshot: Snapshot, resolved: list[str]) -> dict[str, str]:
+    """The name in the graph's file of each stored op that it uses. It has no version's number,
+    which would make the fingerprint depend on the service's history."""
+    keys = snapshot.keys_of(dict.fromkeys(resolved))
+    counts = Counter(map(plain_name, {snapshot.key_of(name) or name for name in resolved}))
+    return {
+        key: name
+        if counts[name := plain_name(key)] == 1
+        else f"{name}@{snapshot.versions[key].checksum}"
+        for key in keys
+    }
+
+
+def _written(snapshot: Snapshot, renamed: Mapping[str, str], resolved: str) -> str:
+    key = snapshot.key_of(resolved)
+    return renamed[key] + resolved.removeprefix(key) if key else resolved
 
 
 def _any_reply(_specs: object) -> None:

@@ -1,17 +1,14 @@
 """Store an ONNX file, which a child process reads."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 import orjson
 
-from opserve.calls.turns import Turns
 from opserve.memory import Arena, Block, SharedMemory
 from opserve.pool.process import child_environment
 from opserve.problems import ProblemError, StartError, invalid
@@ -19,11 +16,11 @@ from opserve.store.changes import Change
 from opserve.store.reader_task import Task
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store, disk_errors
+from opserve.store.uploads import Places
 from opserve.teams import NO_TEAM
 
 logger = logging.getLogger(__name__)
 
-READERS = 2  # how many reader processes may run at once
 # The limit on a reader's CPU time. The request's own timeout bounds its waits for the disk.
 BASE_SECONDS, BYTES_PER_SECOND = 20, 20 << 20
 _LARGEST_FILE = 2 << 30  # protobuf's limit
@@ -31,26 +28,32 @@ _LARGEST_FILE = 2 << 30  # protobuf's limit
 
 class OnnxReaders:
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(READERS)
-        self._turns = Turns()
+        self._places = Places()
 
     async def put(self, change: Change, source: Block | Path) -> Snapshot:
         """Store an ONNX model. `source` is an upload, or a file that the operator has named."""
         folder, settings = await change.store.new_folder(change.arena), change.store.settings
         length = _LARGEST_FILE if isinstance(source, Path) else len(source.view)
         seconds = BASE_SECONDS + length // BYTES_PER_SECOND
-        task = Task(change.name, str(folder), change.is_durable, settings.max_nodes, seconds)
+        task = Task(
+            change.name,
+            str(folder),
+            change.is_durable,
+            settings.max_nodes,
+            settings.stored_bytes,
+            seconds,
+        )
         if isinstance(source, Path):
             task = task._replace(path=str(source))
         else:
             buffer = next(b for b in change.arena.buffers if b.number == source.buffer)
             task = task._replace(upload=(buffer.descriptor, source.offset, length))
-        async with self._place(change.team.owner):
+        async with self._places.taken_by(change.team.owner):
             digest = await _run_reader(task)
-        return await change.commit(folder, digest)
+            return await change.commit(folder, source=digest)
 
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:
-        """Store the files that --op names. They may replace any key's op."""
+        """Store the files that --op names. One replaces only an op that --op made."""
         for name, path in store.settings.op:
             change = Change(store, name, NO_TEAM, Arena(memory))
             try:
@@ -61,15 +64,6 @@ class OnnxReaders:
                 raise StartError(f"--op {name}={path}: {cause}") from None
             finally:
                 change.arena.release()
-
-    @contextlib.asynccontextmanager
-    async def _place(self, owner: str) -> AsyncIterator[None]:
-        """Hold a slot for a reader. An API key gets at most one, so it cannot block other keys."""
-        async with contextlib.AsyncExitStack() as stack:
-            if owner:
-                await stack.enter_async_context(self._turns.alone(owner))
-            await stack.enter_async_context(self._places)
-            yield
 
 
 async def _run_reader(task: Task) -> str | None:

@@ -1,24 +1,68 @@
 """Cache a version's weights in the packed layout of the CPU's matrix products.
 
-All workers share the files. Any may be deleted, and one that is damaged is made again.
+All workers share the files. Any may be deleted, and one that is damaged is made again. They take
+only the room that --max-stored-bytes has to spare, and a weight that has none is read unpacked.
 """
 
+import contextlib
 import fcntl
 import logging
-from collections.abc import Mapping, Sequence
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opserve.store import durable, tensors
+from opserve.store.versions import MANIFEST
 from opserve_kernels.backends.panels import Packing, pack
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray, Spec
 
 FOLDER = "packed"
+_SPARE = "spare"  # a file beside the versions, with the bytes that all packed files may take
+_HEADER_BYTES = 128  # for a tensor, beyond its key
 _log = logging.getLogger("opserve")
 
 
 def _key(packing: Packing) -> str:
     """It names the layout too, since files outlast a release and may move to another CPU."""
     return f"{packing.name} {'transposed' if packing.is_transposed else 'plain'} {packing.width}"
+
+
+@contextlib.contextmanager
+def _spare_file(versions: Path) -> Iterator[int]:
+    """Open the file, and lock it."""
+    descriptor = os.open(versions.with_name(_SPARE), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sizes(versions: Path) -> dict[Path, int]:
+    sizes: dict[Path, int] = {}
+    for version in versions.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sizes[version] = sum(file.stat().st_size for file in (version / FOLDER).iterdir())
+    return sizes
+
+
+def limit(versions: Path, spare_bytes: int) -> None:
+    """Say how much room the packed files have, and remove the largest until they fit."""
+    with _spare_file(versions) as descriptor:
+        sizes = _sizes(versions)
+        while sum(sizes.values()) > spare_bytes:
+            forget(largest := max(sizes, key=sizes.__getitem__))
+            del sizes[largest]
+        os.pwrite(descriptor, b"%20d\n" % spare_bytes, 0)
+
+
+def forget(version: Path) -> None:
+    """Remove a version's packed files. Its manifest's new time tells workers to let go of them,
+    and of its weights on a GPU."""
+    shutil.rmtree(version / FOLDER, ignore_errors=True)
+    os.utime(version / MANIFEST)
 
 
 class PackedWeights:
@@ -32,15 +76,13 @@ class PackedWeights:
         self._arrays: dict[str, HostArray] = {}
         self._opened: set[Path] = set()
 
-    def get(self, packings: Sequence[Packing]) -> list[HostArray]:
+    def get(self, packings: Sequence[Packing]) -> list[HostArray | None]:
         if self._missing(packings):
             try:
                 self._share(packings)
             except OSError as error:
-                _log.warning("this worker keeps packed weights to itself: %s", error)
-                for key, packing in self._missing(packings).items():
-                    self._arrays[key] = pack(self._weights[packing.name], packing)
-        return [self._arrays[_key(packing)] for packing in packings]
+                _log.warning("some weights stay unpacked, and so are slower to read: %s", error)
+        return [self._arrays.get(_key(packing)) for packing in packings]
 
     def _missing(self, packings: Sequence[Packing]) -> dict[str, Packing]:
         return {_key(packing): packing for packing in packings if _key(packing) not in self._arrays}
@@ -69,10 +111,22 @@ class PackedWeights:
         parts = tensors.encode_lazily(
             specs, lambda key: pack(self._weights[packings[key].name], packings[key])
         )
-        unfinished = self._folder / "unfinished"
+        size = sum(spec.nbytes + len(key.encode()) + _HEADER_BYTES for key, spec in specs.items())
+        unfinished, versions = self._folder / "unfinished", self._folder.parents[1]
         try:
-            unfinished.unlink(missing_ok=True)  # a worker that was killed may have left one
-            checksum = durable.write(unfinished, parts, sync=False)
+            with _spare_file(versions) as descriptor:
+                unfinished.unlink(missing_ok=True)  # a worker that was killed may have left one
+                spare = os.read(descriptor, 64).strip()
+                if not spare.isdigit() or sum(_sizes(versions).values()) + size > int(spare):
+                    raise OSError(f"--max-stored-bytes has no room for {size} more bytes")
+                unfinished.touch()
+                os.truncate(unfinished, size)  # so that it counts while it is being written
+            checksum = 0
+            with unfinished.open("r+b") as file:
+                for part in parts:
+                    file.write(part)
+                    checksum = zlib.crc32(part, checksum)
+                file.truncate()
             return unfinished.rename(self._folder / f"{checksum:08x}.safetensors")
         finally:
             unfinished.unlink(missing_ok=True)

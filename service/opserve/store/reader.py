@@ -50,6 +50,7 @@ def _read_bytes(task: Task) -> bytes:
 def _convert(task: Task) -> str | None:
     """Write the version's folder. Returns the file's digest, if it came from --op."""
     from opserve.problems import too_large
+    from opserve.store.uploads import check_size
     from opserve.store.versions import ONNX, write_version
     from opserve_kernels.onnx import model_op, read_model
 
@@ -60,6 +61,8 @@ def _convert(task: Task) -> str | None:
     del data
     if (count := model_op(task.name, definition).node_count) > task.max_nodes:
         raise too_large("nodes", task.max_nodes, "nodes", "max-nodes", count)
+    nbytes = len(definition) + sum(array.nbytes for array in weights.values())
+    check_size(task.name, nbytes, task.max_bytes)
     write_version(Path(task.folder), task.name, ONNX, definition, weights, sync=task.is_durable)
     return digest
 

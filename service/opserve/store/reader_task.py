@@ -8,6 +8,7 @@ class Task(NamedTuple):
     folder: str
     is_durable: bool
     max_nodes: int
+    max_bytes: int
     seconds: int
     path: str | None = None  # of the operator's own file
     upload: tuple[int, int, int] | None = None  # a descriptor, an offset and a length

@@ -1,57 +1,71 @@
 """Read and change the stored ops on disk, in a state folder that front ends may share.
 
-Every method here blocks. A change replaces or removes one record's file. A version's folder is
-removed once no record needs it and no front end is using it.
+Every method here blocks. A change replaces or removes a name's record, or a workspace's hold. A
+version's folder is removed once none of those needs it and no front end is using it.
 """
 
+import contextlib
 import logging
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opserve.problems import StartError
-from opserve.store import durable
-from opserve.store.records import Record, file_name
+from opserve.store import durable, packed
+from opserve.store.numbers import DeletedNames, number_in
+from opserve.store.records import Hold, Ledger, Record, file_name
 from opserve.store.state import StateFolder
 from opserve.store.versions import MANIFEST, DamagedError, Version, load_version
+from opserve_kernels.ops.recipe import Recipe
 from opserve_kernels.ops.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 _ID = re.compile("[0-9a-f]{32}")
 
-Records = Mapping[str, Record]
+T = TypeVar("T", Record, Hold)
 
 
 class Contents(NamedTuple):
-    stamp: bytes
-    records: Records
-    versions: Mapping[str, Version]  # by the op's name; a damaged op has none
+    stamp: bytes = b""
+    ledger: Ledger = Ledger({}, {})
+    loaded: Mapping[str, Version] = {}  # by id; a damaged version is left out
+
+    @property
+    def records(self) -> Mapping[str, Record]:
+        return self.ledger.records
+
+    @property
+    def versions(self) -> dict[str, Version]:
+        """The current ones, by name."""
+        return {name: self.loaded[r.id] for name, r in self.records.items() if r.id in self.loaded}
 
 
 class Shelf:
     """The stored ops on disk. One thread at a time may use it, apart from `read_stamp`."""
 
-    def __init__(self, state: StateFolder, ops: Registry) -> None:
+    def __init__(self, state: StateFolder, ops: Registry, plugins: Iterable[Recipe] = ()) -> None:
         self.state = state
         self.held: set[str] = set()  # the ids of the versions that this process keeps on disk
         self._ops = ops
+        self._plugins = {recipe.name: recipe for recipe in plugins}
         self._loaded: dict[str, Version] = {}
         self._damaged: set[str] = set()  # record files and version ids already reported as damaged
         self._unreadable: set[str] = set()  # record files that could not be read last time
         root = state.path / "ops"
         self._names, self._versions, self._stamp = root / "names", root / "versions", root / "stamp"
+        self._holds, self._deleted = root / "holds", DeletedNames(root / "deleted")
         # with no records, every version would be deleted as unused
         if not self._names.exists() and any(self._versions.glob("*")):
             raise StartError(
                 f"--state-dir: {self._names} is missing; restore it, or make it anew to delete "
                 "every stored op"
             )
-        for folder in (self._names, self._versions):
+        for folder in (self._names, self._versions, self._holds, self._deleted.folder):
             folder.mkdir(parents=True, exist_ok=True)
         self._stamp.touch()
         for folder in (root, state.path):
@@ -60,13 +74,13 @@ class Shelf:
     def open(self) -> Contents:
         """Read the stored ops, and remove whatever a crash has left behind."""
         with self.state.changing():
-            records = self._read_records()
-            for partial in self._names.glob(f"*{durable.PARTIAL_SUFFIX}"):
+            ledger = self._read_ledger()
+            for partial in self._names.parent.glob(f"*/*{durable.PARTIAL_SUFFIX}"):
                 partial.unlink()
-            self._remove_unused(list(filter(_ID.fullmatch, os.listdir(self._versions))), records)
+            self._remove_unused(list(filter(_ID.fullmatch, os.listdir(self._versions))), ledger)
             stamp = self.read_stamp()
-            self._hold(records)
-        return self._contents(stamp, records, verify=True)
+            self._hold(ledger)
+        return self._contents(stamp, ledger, verify=True)
 
     def read_stamp(self) -> bytes:
         """Read the token that each change rewrites. Reopening the file bypasses NFS's cache."""
@@ -74,30 +88,47 @@ class Shelf:
 
     def read(self) -> Contents:
         with self.state.changing():
-            stamp, records = self.read_stamp(), self._read_records()
-            self._hold(records)
-        return self._contents(stamp, records)
+            stamp, ledger = self.read_stamp(), self._read_ledger()
+            self._hold(ledger)
+        return self._contents(stamp, ledger)
 
-    def change(self, name: str, decide: Callable[[Records], Record | None]) -> Contents:
-        """Atomically give `name` the record that `decide` returns, or delete it for None."""
-        path = self._names / file_name(name)
+    def change(self, decide: Callable[[Ledger], Ledger]) -> Contents:
+        """Write the files in which the ledger that `decide` returns differs, each atomically."""
         with self.state.changing():
-            records = self._read_records()
-            record = decide(records)
-            # Write the stamp first, so a crash cannot hide the change, and in place, so it works on
-            # a full disk.
-            stamp = secrets.token_hex(8).encode()
-            with self._stamp.open("r+b") as file:
-                file.write(stamp)
-            self._hold(records)  # so that the replaced version is later released and removed
-            if record is None:
-                path.unlink()
-                durable.sync_folder(self._names)
-                del records[name]
-            else:
-                durable.replace(path, record.model_dump_json(indent=2).encode())
-                records[name] = record
-        return self._contents(stamp, records)
+            old = self._read_ledger()
+            new, stamp = decide(old), self.read_stamp()
+            self._hold(old)  # so that a version that is dropped is later released and removed
+            if new != old:
+                # Write the stamp first, so a crash cannot hide the change, and in place, so it
+                # works on a full disk.
+                stamp = secrets.token_hex(8).encode()
+                with self._stamp.open("r+b") as file:
+                    file.write(stamp)
+                self._write(old, new)
+        return self._contents(stamp, new)
+
+    def _write(self, old: Ledger, new: Ledger) -> None:
+        for workspace in old.holds.keys() - new.holds.keys():
+            (self._holds / f"{workspace}.json").unlink()
+        for workspace, hold in new.holds.items():
+            if hold != old.holds.get(workspace):
+                durable.replace(self._holds / f"{workspace}.json", _as_json(hold))
+        for name in old.records.keys() - new.records.keys():
+            self._deleted.add(self._names / file_name(name))
+        for name, record in new.records.items():
+            if record != old.records.get(name):
+                durable.replace(self._names / file_name(name), _as_json(record))
+        with contextlib.suppress(OSError):
+            for version_id in old.needs_now() - new.needs_now():
+                packed.forget(self._versions / version_id)
+
+    def last_number(self, name: str) -> int:
+        """For a name that has no record, or a damaged one."""
+        file = file_name(name)
+        return max(self._deleted.last_number(file), number_in(self._names / file))
+
+    def leave_for_packing(self, spare_bytes: int) -> None:
+        packed.limit(self._versions, spare_bytes)
 
     def new_folder(self, version_id: str) -> Path:
         with self.state.changing():
@@ -107,7 +138,8 @@ class Shelf:
         return self._versions / version_id
 
     def load(self, version_id: str, *, verify: bool = False) -> Version:
-        return load_version(self._versions / version_id, self._ops, self._loaded, verify=verify)
+        folder = self._versions / version_id
+        return load_version(folder, self._ops, self._loaded, self._plugins, verify=verify)
 
     def is_damaged(self, record: Record) -> bool:
         return record.id in self._damaged
@@ -120,50 +152,61 @@ class Shelf:
             self.held.discard(version_id)
             self._loaded.pop(version_id, None)
         with self.state.changing():
-            self._remove_unused(ids, self._read_records())
+            self._remove_unused(ids, self._read_ledger())
 
-    def _remove_unused(self, ids: Collection[str], records: Records) -> None:
-        needed = {version_id for record in records.values() for version_id in record.needs}
-        # Keep every finished version if a record is unreadable or names a bad one: it may need any.
-        spares_finished = self._unreadable or not needed <= set(os.listdir(self._versions))
+    def _remove_unused(self, ids: Collection[str], ledger: Ledger) -> None:
+        needed = ledger.needs()
+        # Keep every finished version if a record is unreadable, names a bad one, or may be undone
+        # by a power cut: it may need any.
+        is_sound = not self._unreadable and needed <= set(os.listdir(self._versions))
+        spares_finished = not (is_sound and durable.is_confirmed(self._names))
         for version_id in ids:
             folder = self._versions / version_id
             is_spared = version_id in needed or (spares_finished and (folder / MANIFEST).exists())
             if self.state.let_go(version_id) and not is_spared:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _hold(self, records: Records) -> None:
-        for version_id in {v for record in records.values() for v in record.needs} - self.held:
+    def _hold(self, ledger: Ledger) -> None:
+        for version_id in ledger.needs() - self.held:
             self.state.hold(version_id)
             self.held.add(version_id)
 
-    def _read_records(self) -> dict[str, Record]:
-        records, self._unreadable = {}, set()
-        for entry in sorted(os.listdir(self._names)):
+    def _read_ledger(self) -> Ledger:
+        self._unreadable = set()
+        records = {record.name: record for record in self._read(self._names, Record).values()}
+        return Ledger(records, self._read(self._holds, Hold))
+
+    def _read(self, folder: Path, kind: type[T]) -> dict[str, T]:
+        found = {}
+        for entry in sorted(os.listdir(folder)):
             if not entry.endswith(".json"):
                 continue
             try:
-                record = Record.model_validate_json((self._names / entry).read_bytes())
-                if file_name(record.name) != entry:
+                parsed = kind.model_validate_json((folder / entry).read_bytes())
+                if isinstance(parsed, Record) and file_name(parsed.name) != entry:
                     raise ValueError
             except ValueError:
                 self._unreadable.add(entry)
-                self._report(entry, f"{self._names / entry} is no record of a stored op")
+                self._report(entry, f"{folder / entry} is no record of a stored op")
             else:
-                records[record.name] = record
-        return records
+                found[entry.removesuffix(".json")] = parsed
+        return found
 
-    def _contents(self, stamp: bytes, records: Records, *, verify: bool = False) -> Contents:
-        versions = {}
-        for name, record in records.items():
+    def _contents(self, stamp: bytes, ledger: Ledger, *, verify: bool = False) -> Contents:
+        loaded = {}
+        for entry in reversed(ledger.entries()):
             try:
-                if record.id not in self._damaged:
-                    versions[name] = self.load(record.id, verify=verify)
+                if entry.id not in self._damaged:
+                    loaded[entry.id] = self.load(entry.id, verify=verify)
             except DamagedError as error:
-                self._report(record.id, f"{name}: {error}")
-        return Contents(stamp, records, versions)
+                self._report(entry.id, f"{entry.spelling}: {error}")
+        return Contents(stamp, ledger, loaded)
 
     def _report(self, key: str, cause: str) -> None:
         if key not in self._damaged:
             self._damaged.add(key)
             logger.error("a stored op is damaged, and is not served; its files stay: %s", cause)
+
+
+def _as_json(model: Record | Hold) -> bytes:
+    return model.model_dump_json(indent=2).encode()

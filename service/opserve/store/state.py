@@ -15,7 +15,7 @@ from opserve.problems import StartError
 from opserve.store import durable
 from opserve.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_FILE, _LOCK_FILE = "format.json", "lock"
 _TEMPORARY_PREFIX = "opserve-temporary-ops-"
 # Each lock is one byte of one file, so any number of them take one descriptor. They are POSIX
@@ -61,13 +61,19 @@ class StateFolder:
             found = orjson.loads(file.read_bytes())["format"]
         except (ValueError, LookupError, TypeError):
             found = None
-        if type(found) is not int:
+        if type(found) is not int or found < 1:
             raise StartError(f'--state-dir: expected {file} to hold {{"format": {FORMAT}}}')
         if found > FORMAT:
             raise StartError(
                 f"--state-dir: {self.path} has format {found}, from a later release, and opserve "
                 f"{VERSION} opens formats up to {FORMAT}; upgrade, or give another folder"
             )
+        if found < FORMAT:
+            # Earlier records are read as they are. One digit changes in place, which a crash cannot
+            # tear and a full disk cannot refuse.
+            with file.open("r+b") as opened:
+                os.pwrite(opened.fileno(), b"%d" % FORMAT, opened.read().index(b"%d" % found))
+                os.fsync(opened.fileno())
 
     def _try(self, kind: int, byte: int) -> bool:
         try:

@@ -13,9 +13,13 @@ from typing import Any, TypeVar
 from opserve.memory import Arena
 from opserve.problems import ProblemError, StartError
 from opserve.settings import Settings
+from opserve.store.durable import UnsyncedError
+from opserve.store.records import Ledger
+from opserve.store.room import Room
 from opserve.store.shelf import Contents, Shelf
 from opserve.store.snapshot import Snapshot
 from opserve.store.state import StateFolder
+from opserve.teams import NO_TEAM, Team, Teams
 from opserve_kernels.ops.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -29,6 +33,9 @@ POLL_SECONDS = 1  # how often an idle front end checks for versions that another
 def disk_errors() -> Iterator[None]:
     try:
         yield
+    except UnsyncedError as error:
+        logger.error("a change to the stored ops is not durable: %s", error)
+        raise error.problem() from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             detail = f"the disk has no room for this op ({error.strerror}); nothing was changed"
@@ -39,12 +46,15 @@ def disk_errors() -> Iterator[None]:
 
 
 class Store:
-    def __init__(self, settings: Settings, builtin: Registry) -> None:
+    def __init__(self, settings: Settings, builtin: Registry, teams: Teams) -> None:
         self.settings = settings
-        self.builtin = self.current = Snapshot(builtin, {}, {})
+        self.room = Room(settings, teams)
+        self.contents = Contents()
+        self.builtin = Snapshot(builtin, self.contents, NO_TEAM)
+        self._views: dict[Team, Snapshot] = {}
+        self._needs: set[str] = set()
         self._is_shared = settings.ray_address is not None
         self._shelf: Shelf | None = None
-        self._stamp = b""
         self._turn = asyncio.Lock()  # one thread at a time uses the shelf
         self._calls: Counter[str] = Counter()  # how many calls use each version, by its id
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -54,7 +64,7 @@ class Store:
             return
 
         def open_shelf() -> tuple[Shelf, Contents]:
-            shelf = Shelf(StateFolder(path, is_shared=self._is_shared), self.builtin.ops)
+            shelf = self._shelf_in(StateFolder(path, is_shared=self._is_shared))
             return shelf, shelf.open()
 
         try:
@@ -71,53 +81,83 @@ class Store:
         if self._shelf and self._shelf.state.is_temporary:
             self._shelf.state.close()
 
-    async def latest(self) -> Snapshot:
-        """A snapshot with every change that any front end had acknowledged before this call."""
+    def view(self, team: Team) -> Snapshot:
+        """What a team sees, as far as this front end has heard."""
+        if team not in self._views:
+            self._views[team] = Snapshot(self.builtin.ops, self.contents, team)
+        return self._views[team]
+
+    async def refresh(self) -> None:
+        """Learn of every change that any front end had acknowledged before this call."""
         if self._is_shared and self._shelf:
             with disk_errors():
                 stamp = await asyncio.to_thread(self._shelf.read_stamp)
-            if stamp != self._stamp:
+            if stamp != self.contents.stamp:
                 await self._in_turn(self._read_if_changed)
-        return self.current
 
-    async def pin(self, arena: Arena, names: Collection[str]) -> Snapshot:
+    async def latest(self, team: Team) -> Snapshot:
+        await self.refresh()
+        return self.view(team)
+
+    async def pin(self, arena: Arena, names: Collection[str], team: Team) -> Snapshot:
         """A snapshot for a call. The stored ops that it names keep their files until it ends."""
-        builtin, stored = self.builtin.ops, self.current.versions
+        builtin, stored = self.builtin.ops, self.contents.records
         if all(
             n in builtin and n not in stored and n.removesuffix("_grad") not in stored
             for n in names
         ):
             return self.builtin
-        snapshot = await self.latest()
-        self._use(arena, {key for version in snapshot.versions_of(names) for key in version.needs})
+        snapshot = await self.latest(team)
+        self.use(arena, snapshot.needs(snapshot.used_by(names)))
         return snapshot
 
     async def new_folder(self, arena: Arena) -> Path:
         """Make a new version's folder. It is removed after the call unless a record needs it."""
         version_id = secrets.token_hex(16)
-        self._use(arena, [version_id])
-        folder, _ = await self._in_turn(lambda shelf: shelf.new_folder(version_id), arena)
-        return folder
+        self.use(arena, [version_id])
+        return await self._in_turn(lambda shelf: shelf.new_folder(version_id), arena)
 
-    async def change(self, change: Callable[[Shelf], Contents], arena: Arena) -> Snapshot:
-        """Make a change, and return the snapshot from just after it."""
-        return (await self._in_turn(change, arena))[1]
+    async def change(
+        self, change: Callable[[Shelf], Contents], arena: Arena | None = None
+    ) -> Contents:
+        """Make a change. Packed weights then give up any room that it needs."""
 
-    async def _in_turn(
-        self, work: Callable[[Shelf], T], arena: Arena | None = None
-    ) -> tuple[T, Snapshot]:
+        def work(shelf: Shelf) -> Contents:
+            contents = change(shelf)
+            with contextlib.suppress(OSError):
+                shelf.leave_for_packing(self.room.spare_bytes(contents.ledger))
+            return contents
+
+        return await self._in_turn(work, arena)
+
+    async def make_room(self, subject: str, owner: str, reserved: int) -> None:
+        """Make room for bytes that `room.other_bytes` has just begun to count, or raise a 507.
+
+        Since they are reserved first, two front ends cannot both take the last bytes.
+        """
+
+        def decide(now: Ledger) -> Ledger:
+            return self.room.fit(subject, now, now, owner, reserved)
+
+        await self.change(lambda shelf: shelf.change(decide))
+
+    async def _in_turn(self, work: Callable[[Shelf], T], arena: Arena | None = None) -> T:
         """Run work on the shelf in a thread, and adopt any `Contents` that it returns.
 
         The work continues if its caller is cancelled, or the disk and this process could disagree.
         """
 
-        async def take_turn() -> tuple[T, Snapshot]:
+        async def take_turn() -> T:
             async with self._turn:
                 with disk_errors():
-                    result = await asyncio.to_thread(lambda: work(self._opened_shelf()))
+                    try:
+                        result = await asyncio.to_thread(lambda: work(self._opened_shelf()))
+                    except OSError:  # some of its files may have been written
+                        self._adopt(await asyncio.to_thread(lambda: self._opened_shelf().read()))
+                        raise
                 if isinstance(result, Contents):
                     self._adopt(result)
-                return result, self.current
+                return result
 
         task = self._spawn(take_turn())
         if arena:
@@ -125,26 +165,31 @@ class Store:
             task.add_done_callback(lambda _: arena.release())
         return await asyncio.shield(task)
 
+    def _shelf_in(self, state: StateFolder) -> Shelf:
+        return Shelf(state, self.builtin.ops, self.settings.recipes)
+
     def _opened_shelf(self) -> Shelf:
         """With no --state-dir, nothing is written until the first op is stored."""
-        self._shelf = self._shelf or Shelf(StateFolder.temporary(), self.builtin.ops)
+        self._shelf = self._shelf or self._shelf_in(StateFolder.temporary())
         return self._shelf
 
     def _read_if_changed(self, shelf: Shelf) -> Contents | None:
-        return None if shelf.read_stamp() == self._stamp else shelf.read()
+        return None if shelf.read_stamp() == self.contents.stamp else shelf.read()
 
     def _adopt(self, contents: Contents) -> None:
-        self._stamp = contents.stamp
-        self.current = Snapshot(self.builtin.ops, contents.records, contents.versions)
+        if contents != self.contents:
+            self.contents, self._needs, self._views = contents, contents.ledger.needs(), {}
         self._spawn(self._let_go_of_unused())
 
-    def _use(self, arena: Arena, ids: Collection[str]) -> None:
+    def use(self, arena: Arena, ids: Collection[str]) -> None:
+        """Keep some versions of the latest snapshot on disk until a call ends."""
+
         def end() -> None:
             self._calls.subtract(ids)
             ended = {key for key in ids if not self._calls[key]}
             for key in ended:
                 del self._calls[key]
-            if not ended <= self.current.needs:
+            if not ended <= self._needs:
                 self._spawn(self._let_go_of_unused())
 
         self._calls.update(ids)
@@ -153,7 +198,7 @@ class Store:
     async def _let_go_of_unused(self) -> None:
         async with self._turn:
             shelf = self._shelf
-            if shelf and (unused := shelf.held - self.current.needs - self._calls.keys()):
+            if shelf and (unused := shelf.held - self._needs - self._calls.keys()):
                 with contextlib.suppress(ProblemError), disk_errors():
                     await asyncio.to_thread(shelf.let_go, unused)
 
@@ -161,7 +206,7 @@ class Store:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             with contextlib.suppress(ProblemError):
-                await self.latest()
+                await self.refresh()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)

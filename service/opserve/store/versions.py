@@ -1,8 +1,9 @@
 """One version of a stored op: a folder that is written once, and never changed."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -16,6 +17,7 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.composite import Composite, graph_op
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.graph.weights import with_stored_weights
+from opserve_kernels.ops.recipe import Recipe
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -31,7 +33,9 @@ Definition = Literal["graph.json", "model.onnx"]
 class Manifest(BaseModel):
     name: str
     definition: Definition
-    uses: dict[str, Id]  # the stored ops that its nodes name, and the version of each
+    # The stored ops that its nodes name, and the version of each. If it uses several versions of
+    # one op, their names end in `@` and a fingerprint.
+    uses: dict[str, Id]
     crc32: dict[str, int]  # of each of the other files
 
 
@@ -48,11 +52,32 @@ class Version:
     op: Op
     needs: Mapping[str, int]  # the bytes of it and of each version inside it, by their ids
     depth: int  # 1 if it has no stored op inside it
-    fingerprint: str  # the same for the same definition and weights, wherever they are stored
+    checksum: str  # the same for the same definition and weights, wherever they are stored
+    formulas: str  # a digest of the plug-ins that it uses, at any depth; empty if there are none
+    uses: Mapping[str, "Version"]  # as in its manifest
 
     @property
     def id(self) -> str:
         return self.folder.name
+
+    @property
+    def fingerprint(self) -> str:
+        return (
+            _digest(f"{self.checksum}{self.formulas}".encode()) if self.formulas else self.checksum
+        )
+
+    @functools.cached_property
+    def inner(self) -> list[tuple[str, "Version"]]:
+        """The stored ops inside it, at any depth, each with its name."""
+        direct = [(key.partition("@")[0], used) for key, used in self.uses.items()]
+        return list(dict.fromkeys([*direct, *(pair for _, used in direct for pair in used.inner)]))
+
+    def op_named(self, name: str) -> Op:
+        return self.op if name == self.op.name else replace(self.op, name=name)
+
+
+def registry_with(ops: Registry, versions: Mapping[str, Version]) -> Registry:
+    return ops.with_models(version.op_named(name) for name, version in versions.items())
 
 
 class DamagedError(Exception):
@@ -65,7 +90,7 @@ def write_version(
     kind: Definition,
     definition: bytes,
     weights: Mapping[str, HostArray],
-    uses: Iterable[Version] = (),
+    uses: Mapping[str, Version] = {},
     *,
     sync: bool,
 ) -> None:
@@ -73,7 +98,7 @@ def write_version(
     manifest = Manifest(
         name=name,
         definition=kind,
-        uses={version.op.name: version.id for version in uses},
+        uses={key: version.id for key, version in uses.items()},
         crc32={
             kind: durable.write(folder / kind, [definition], sync=sync),
             WEIGHTS: durable.write(folder / WEIGHTS, tensors.encode(weights), sync=sync),
@@ -92,13 +117,18 @@ def op_of_graph(name: str, ops: Registry, file: GraphFile, weights: Mapping[str,
 
 
 def load_version(
-    folder: Path, ops: Registry, loaded: MutableMapping[str, Version], *, verify: bool = False
+    folder: Path,
+    ops: Registry,
+    loaded: MutableMapping[str, Version],
+    plugins: Mapping[str, Recipe] = {},
+    *,
+    verify: bool = False,
 ) -> Version:
-    """`ops` are the built-in ones. `loaded` gains this version and those inside it. With `verify`,
-    every byte is read and compared with its checksum."""
+    """`ops` are the built-in ones. `loaded` gains this version and those inside it. Only its
+    fingerprint needs `plugins`. With `verify`, every byte is compared with its checksum."""
     if folder.name not in loaded:
         try:
-            loaded[folder.name] = _load(folder, ops, loaded, verify)
+            loaded[folder.name] = _load(folder, ops, loaded, plugins, verify)
         except (OSError, ValueError, KeyError, RecursionError) as error:
             cause = str(error) if isinstance(error, OpError) else " ".join(str(error).split())[:300]
             raise DamagedError(f"{folder}: {cause}") from None
@@ -106,16 +136,22 @@ def load_version(
 
 
 def _load(
-    folder: Path, ops: Registry, loaded: MutableMapping[str, Version], verify: bool
+    folder: Path,
+    ops: Registry,
+    loaded: MutableMapping[str, Version],
+    plugins: Mapping[str, Recipe],
+    verify: bool,
 ) -> Version:
     manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     for file in (manifest.definition, WEIGHTS):
         if verify and durable.checksum_of(folder / file) != manifest.crc32.get(file):
             raise ValueError(f"{file} does not match its checksum")
-    inner = [
-        load_version(folder.with_name(used), ops, loaded, verify=verify)
-        for used in manifest.uses.values()
-    ]
+    uses = {
+        key: load_version(folder.with_name(used), ops, loaded, plugins, verify=verify)
+        for key, used in manifest.uses.items()
+    }
+    inner = uses.values()
+    formulas: list[object] = [version.formulas for version in inner if version.formulas]
     definition = (folder / manifest.definition).read_bytes()
     if manifest.definition == ONNX:
         from opserve_kernels.onnx import model_op  # a service with no ONNX op need not load it
@@ -123,15 +159,24 @@ def _load(
         op, meaning = model_op(manifest.name, definition), definition
     else:
         graph = GraphFile.model_validate(orjson.loads(definition))
-        known = ops.with_models(version.op for version in inner)
+        known = registry_with(ops, uses)
         op = op_of_graph(manifest.name, known, graph, tensors.read_specs(folder / WEIGHTS))
         # A label only says which line of a program made the node.
         nodes = [{**node, "label": None} for node in graph.nodes]
         meaning = orjson.dumps([graph.arguments, nodes, graph.outputs, graph.backward])
+        for name in dict.fromkeys(node["op"] for node in graph.nodes):
+            stem = name.removesuffix("_grad")
+            if stem in plugins and uses.keys().isdisjoint((name, stem)):
+                recipe = plugins[stem]
+                formulas.append([recipe.inputs, recipe.attrs, *map(tuple, recipe.terms)])
     needs = {folder.name: len(definition) + (folder / WEIGHTS).stat().st_size}
     for version in inner:
         needs.update(version.needs)
     depth = 1 + max((version.depth for version in inner), default=0)
-    others = orjson.dumps([manifest.crc32.get(WEIGHTS), [each.fingerprint for each in inner]])
-    fingerprint = hashlib.blake2b(meaning + others, digest_size=8).hexdigest()
-    return Version(folder, with_stored_weights(op, str(folder)), needs, depth, fingerprint)
+    others = orjson.dumps([manifest.crc32.get(WEIGHTS), [each.checksum for each in inner]])
+    digests = _digest(meaning + others), _digest(orjson.dumps(formulas)) if formulas else ""
+    return Version(folder, with_stored_weights(op, str(folder)), needs, depth, *digests, uses)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

@@ -39,7 +39,7 @@ class Access(NamedTuple):
 class Uses(NamedTuple):
     """The stored ops that a job uses. A version's folder is its key in every cache."""
 
-    folders: list[str]  # of the nodes' ops
+    folders: dict[str, list[str]]  # of the nodes' ops, each with the names that they give it
     weights: dict[str, tuple[str, str]]  # an input, to the folder and name of the weight that it is
 
 

@@ -7,7 +7,14 @@ from pathlib import Path
 from opserve.problems import ProblemError
 from opserve.store import tensors
 from opserve.store.packed import PackedWeights
-from opserve.store.versions import MANIFEST, WEIGHTS, DamagedError, Version, load_version
+from opserve.store.versions import (
+    MANIFEST,
+    WEIGHTS,
+    DamagedError,
+    Version,
+    load_version,
+    registry_with,
+)
 from opserve_kernels.backends.base import Array, Backend
 from opserve_kernels.backends.panels import Packing, Resident
 from opserve_kernels.dtypes import HostArray
@@ -18,7 +25,8 @@ class StoredOps:
     """The versions of stored ops that this worker has loaded, by folder.
 
     The front end keeps a folder while any call may need it. So a version whose folder has gone can
-    be dropped, and no message is needed.
+    be dropped, and no message is needed. So can one whose manifest it has touched, as it does when
+    a version is replaced or loses its packed files.
     """
 
     def __init__(self, backend: Backend, builtin: Registry) -> None:
@@ -28,17 +36,23 @@ class StoredOps:
         self._mapped: dict[str, dict[str, HostArray]] = {}
         self._uploaded: dict[str, dict[str, Array]] = {}
         self._packed: dict[str, PackedWeights] = {}
+        self._times: dict[str, int | None] = {}  # of each manifest, when its weights were mapped
 
-    def registry(self, folders: Iterable[str]) -> Registry:
+    def registry(self, folders: Mapping[str, Iterable[str]]) -> Registry:
         try:
-            found = [load_version(Path(f), self._builtin, self._versions).op for f in folders]
+            found = {
+                name: load_version(Path(folder), self._builtin, self._versions)
+                for folder, names in folders.items()
+                for name in names
+            }
         except DamagedError as error:
             raise _unreadable(error) from None
-        return self._builtin.with_models(found) if found else self._builtin
+        return registry_with(self._builtin, found) if found else self._builtin
 
     def weight(self, folder: str, name: str) -> Array:
         """One weight. A CPU reads the mapped file directly, and a GPU keeps a copy."""
         if folder not in self._mapped:
+            self._times[folder] = _time_of(folder)
             try:
                 self._mapped[folder] = tensors.map_flat(Path(folder, WEIGHTS))
             except (OSError, ValueError) as error:
@@ -53,8 +67,8 @@ class StoredOps:
     def resident(self, homes: Mapping[str, tuple[str, str]]) -> Resident:
         """For a program's inputs that are weights, each with its folder and its name there."""
 
-        def packed(packings: Sequence[Packing]) -> list[HostArray]:
-            found: dict[Packing, HostArray] = {}
+        def packed(packings: Sequence[Packing]) -> list[HostArray | None]:
+            found: dict[Packing, HostArray | None] = {}
             for folder in {homes[packing.name][0] for packing in packings}:
                 own = [packing for packing in packings if homes[packing.name][0] == folder]
                 renamed = [packing._replace(name=homes[packing.name][1]) for packing in own]
@@ -74,7 +88,8 @@ class StoredOps:
     def find_removed(self) -> set[str]:
         versions = list(self._versions.values())  # a copy, since compiling threads add to them
         folders = {*self._mapped, *(str(version.folder) for version in versions)}
-        return {folder for folder in folders if not os.path.exists(f"{folder}/{MANIFEST}")}
+        times = {folder: _time_of(folder) for folder in folders}
+        return {f for f, time in times.items() if time is None or time != self._times.get(f, time)}
 
     def drop(self, folders: Iterable[str]) -> None:
         for folder in folders:
@@ -82,6 +97,14 @@ class StoredOps:
             self._mapped.pop(folder, None)
             self._uploaded.pop(folder, None)
             self._packed.pop(folder, None)
+            self._times.pop(folder, None)
+
+
+def _time_of(folder: str) -> int | None:
+    try:
+        return os.stat(f"{folder}/{MANIFEST}").st_mtime_ns
+    except OSError:
+        return None
 
 
 def _unreadable(cause: Exception) -> ProblemError:

@@ -12,6 +12,7 @@ from tests.stored.support import (
     dense_onnx,
     outputs_of,
     put,
+    stamp_of,
     stamped_graph,
     store,
     stored_names,
@@ -43,7 +44,7 @@ def test_a_change_through_one_front_end_shows_at_once_through_another(fronts):
         store(first, "m", stamped_graph(stamp))
         assert outputs_of(call(second, "m", x=X))["by_a"] == (stamp * X).tolist()
     refused = second.http.delete("/ops/m", headers={"authorization": "Bearer second"})
-    assert_problem(refused, 403, "forbidden")
+    assert_problem(refused, 404, "unknown_op")
     assert second.http.delete("/ops/m").status_code == 204
     assert_problem(call(first, "m", x=X), 404, "unknown_op")
 
@@ -60,7 +61,7 @@ def test_front_ends_that_race_give_each_version_once(fronts, state):
     assert sorted(stamps) == list(range(1, 31))
     for front in fronts:
         assert outputs_of(call(front, "raced@30", x=1))["by_a"] == [stamps[30]] * 2
-    wait_until(lambda: len(version_folders(state)) == 1, what="the removal of old versions")
+    wait_until(lambda: len(version_folders(state)) == 5, what="the removal of old versions")
     fronts[0].http.delete("/ops/raced")
 
 
@@ -81,6 +82,23 @@ def test_a_call_keeps_its_version_while_another_front_end_deletes_it(fronts, sta
     assert outputs_of(reply.result())["by_a"] == [4, 4]
     first.http.delete("/ops/later")
     wait_until(lambda: not version_folders(state), what="the removal of every version")
+
+
+def test_a_version_that_is_pinned_through_one_front_end_is_kept_by_another(fronts, state):
+    first, second = fronts
+    pinned = f"base@{store(first, 'base', stamped_graph(1))['fingerprint']}"
+    space = first.http.post("/workspaces").json()["id"]
+    assert stamp_of(first, pinned, params={"workspace": space}) == 1
+    store(second, "base", stamped_graph(2))
+    assert first.http.put("/ops/base?base=base@1").json()["versions"] == [1, 2, 3]
+    assert stamp_of(second, "base") == 1
+    second.http.delete("/ops/base")
+    assert [stamp_of(front, pinned, params={"workspace": space}) for front in fronts] == [1, 1]
+    second.http.delete(f"/workspaces/{space}")
+    assert stamp_of(first, pinned) == 404
+    wait_until(lambda: not version_folders(state), what="the removal of every version")
+    assert store(first, "base", stamped_graph(4))["version"] == 4
+    first.http.delete("/ops/base")
 
 
 def test_a_put_needs_the_state_folder(cluster, fronts):

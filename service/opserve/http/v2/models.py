@@ -23,20 +23,30 @@ class Model(NamedTuple):
     op: Op
     dtype: str | None  # None for a stored op
     version: int
+    versions: list[int]  # those that are kept
 
     @classmethod
     def at(cls, snapshot: Snapshot, path_params: Mapping[str, str]) -> "Model":
-        model = path_params["model"]
-        name, dot, suffix = (model, "", "") if snapshot.version_of(model) else model.partition(".")
-        op, is_stored = snapshot.find(name), snapshot.version_of(name) is not None
+        model, version = path_params["model"], path_params.get("version")
+        stem = model.partition("@")[0]
+        if snapshot.key_of(stem) or snapshot.history(stem):
+            name, dot, suffix = model, "", ""
+        else:
+            name, dot, suffix = model.partition(".")
+        kept = snapshot.history(snapshot.key_of(stem) or stem)
+        is_kept = name == stem and version in [str(number) for number in kept]
+        op = snapshot.find(f"{name}@{version}" if is_kept else name)
+        is_stored, number = snapshot.key_of(op.name) is not None, snapshot.number_of(op.name)
         if dot and suffix not in (suffixes := [] if is_stored else _suffixes(op)):
             known = ", ".join(f"{name}.{short}" for short in suffixes) or name
             raise ProblemError("unknown_op", f"expected {known}, got the suffix {quote(suffix)}")
-        current = snapshot.number_of(op.name)
-        if (version := path_params.get("version", str(current))) != str(current):
-            detail = f"{name}: expected version {current}, got {quote(version)}"
+        kept = kept or [number]
+        if version not in (None, str(number)):
+            detail = f"{name}: expected version {' or '.join(map(str, kept))}, got {quote(version)}"
             raise ProblemError("not_found", detail)
-        return cls(model, op, None if is_stored else SHORT_NAMES.get(suffix, "float32"), current)
+        return cls(
+            model, op, None if is_stored else SHORT_NAMES.get(suffix, "float32"), number, kept
+        )
 
     def _shape(self, name: str) -> list[int]:
         declared = self.op.declared_shapes.get(name, [-1])
@@ -68,7 +78,7 @@ class Model(NamedTuple):
         tensors = {"inputs": listed(self._inputs()), "outputs": listed(self._outputs())}
         return {
             "name": self.name,
-            "versions": [str(self.version)],
+            "versions": [str(number) for number in self.versions],
             "platform": "opserve",
             **tensors,
         }

@@ -20,6 +20,7 @@ from opserve.http.v2.models import Model
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import invalid
+from opserve.store.snapshot import plain_name
 from opserve.version import VERSION
 from opserve_client.wire.message import JSON, Body
 from opserve_kernels.dtypes import Spec
@@ -51,9 +52,11 @@ async def _read_request(exchange: Exchange, arena: Arena, op: Op) -> codec.Infer
 
 async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     path_params, arena = exchange.scope["path_params"], caller.arena
-    snapshot = await service.store.pin(arena, [path_params["model"]])
+    snapshot = await service.store.pin(arena, [path_params["model"]], caller.team)
     model = Model.at(snapshot, path_params)
-    exchange.op = model.op.name
+    if key := snapshot.key_of(model.op.name):  # the path's version may be an earlier one
+        service.store.use(arena, snapshot.needs([key]))
+    exchange.op, exchange.stored = plain_name(model.op.name), snapshot.label(model.op.name)
     request = await _read_request(exchange, arena, model.op)
     fields = OpFields.parse(request.fields)
     call = op_call(snapshot, model.op, request.tensors, fields, request.attrs)
@@ -109,12 +112,12 @@ def router(service: Service) -> APIRouter:
         return {"ready": True}
 
     @routes.post("/v2/repository/index")
-    async def list_models() -> list[dict[str, str]]:
-        now = await service.store.latest()
+    async def list_models(request: Request) -> list[dict[str, str]]:
+        now = await service.visible_ops(Exchange.of(request.scope))
         return [{"name": n, "version": str(now.number_of(n)), "state": "READY"} for n in now.ops]
 
     async def model_of(request: Request) -> Model:
-        return Model.at(await service.store.latest(), request.path_params)
+        return Model.at(await service.visible_ops(Exchange.of(request.scope)), request.path_params)
 
     async def describe_model(request: Request) -> dict[str, Any]:
         return (await model_of(request)).metadata()

@@ -1,0 +1,48 @@
+"""Remember the numbers that deleted names have used, so that none is used twice."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from opserve.store import durable
+
+MOST_REMEMBERED = 1024
+_FLOOR = "floor"
+_NUMBER = re.compile(rb'"version": ?([0-9]{1,18})')
+
+
+def number_in(record: Path) -> int:
+    """A record's current version, which comes first in it. The rest may be damaged."""
+    with contextlib.suppress(FileNotFoundError):
+        if found := _NUMBER.search(record.read_bytes()):
+            return int(found[1])
+    return 0
+
+
+class DeletedNames:
+    """A deleted name's record moves here, which needs no room on the disk.
+
+    Past MOST_REMEMBERED, the oldest give way to the highest of their numbers, the floor. A name
+    that is not remembered starts above that.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def last_number(self, file: str) -> int:
+        return number_in(self.folder / file) or number_in(self.folder / _FLOOR)
+
+    def add(self, record: Path) -> None:
+        record.replace(self.folder / record.name)
+        durable.confirm(self.folder)
+        durable.confirm(record.parent)
+        with contextlib.suppress(OSError):  # on a full disk, a later delete does it
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        if len(files := list(self.folder.glob("*.json"))) > MOST_REMEMBERED:
+            oldest = sorted(files, key=lambda file: file.stat().st_ctime_ns)[:-MOST_REMEMBERED]
+            floor = max(map(number_in, [self.folder / _FLOOR, *oldest]))
+            durable.replace(self.folder / _FLOOR, b'{"version": %d}\n' % floor)
+            for file in oldest:
+                file.unlink()

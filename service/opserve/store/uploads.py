@@ -1,0 +1,32 @@
+"""Bound the uploads that are being written, which no record counts yet."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from opserve.calls.turns import Turns
+from opserve.problems import ProblemError
+
+AT_ONCE = 2
+
+
+class Places:
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(AT_ONCE)
+        self._turns = Turns()
+
+    @contextlib.asynccontextmanager
+    async def taken_by(self, owner: str) -> AsyncIterator[None]:
+        """Hold a place. An API key gets at most one, so it cannot block other keys."""
+        async with contextlib.AsyncExitStack() as stack:
+            if owner:
+                await stack.enter_async_context(self._turns.alone(owner))
+            await stack.enter_async_context(self._places)
+            yield
+
+
+def check_size(name: str, nbytes: int, most: int) -> None:
+    """Refuse, before it is written, a version that could never fit."""
+    if nbytes > most:
+        expected = f"expected at most {most} bytes (--max-stored-bytes)"
+        raise ProblemError("out_of_memory", f"{name}: {expected}, but it would hold {nbytes}")
