@@ -1,8 +1,10 @@
 """The cores and memory this process may use, container limits included."""
 
+import ctypes
 import functools
 import math
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -71,6 +73,12 @@ def usable_memory(root: Path = _ROOT) -> int:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     files = (folder / name for folder in _cgroup_folders("memory", root) for name in _MEMORY_FILES)
     return min([installed, *(limit for file in files for limit in _limit(file))])
+
+
+def release_free_memory() -> None:
+    """glibc keeps the memory that has been freed, until it is asked for it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def private_memory() -> int:

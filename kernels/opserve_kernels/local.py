@@ -93,7 +93,7 @@ def run_on(
     try:
         execute(call.executable, parsed, _flat(arrays), _flat(written))
     finally:
-        if call.executable.plan.arena_bytes > KEPT_ARENA_BYTES:
+        if call.executable.temporary_bytes > KEPT_ARENA_BYTES:
             backend.trim()
     for spelling, buffer in out.items():
         if buffer is not written[call.wanted[spelling]]:

@@ -1,12 +1,11 @@
 """Give back the memory that a burst of calls has left behind."""
 
 import asyncio
-import ctypes
 import gc
-import platform
 import sys
 
 from opserve.memory import SharedMemory
+from opserve_kernels.host import release_free_memory
 
 _TRIM_SECONDS = 30
 _MOST_SPARES = 256  # of each kind of object that asyncio and uvloop keep for reuse
@@ -40,5 +39,4 @@ async def keep_tidy(memory: SharedMemory) -> None:
         sys._clear_type_cache()  # this cache also keeps scattered objects alive
         await _renew_spares()
         gc.collect()  # an idle Python never looks for garbage
-        if platform.libc_ver()[0] == "glibc":  # which keeps freed memory until it is asked
-            await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
+        await asyncio.to_thread(release_free_memory)

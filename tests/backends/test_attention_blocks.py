@@ -84,7 +84,24 @@ def test_memory_is_linear_in_the_length(length, attrs):
     program, _ = with_gradients(inputs, **attrs)
     executable = backend("llvm", 1).compile(program)
     assert executable.plan.arena_bytes <= 6 * x.nbytes
-    assert executable._scratch_bytes <= 16 * x.nbytes
+    assert executable.scratch_bytes <= 16 * x.nbytes
+
+
+def test_weights_that_are_regrouped_into_fewer_matrices_are_not_taken_for_rows():
+    random = np.random.default_rng(0)
+    shapes = {"q": (2, 40, 8), "k": (2, 8, 32), "v": (1, 32, 8)}
+    inputs = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    nodes = [
+        node("matmul", "q k", "scores"),
+        node("softmax", "scores", "weights"),
+        node("slice", "weights", "half", axes=[2], starts=[0], ends=[16]),
+        node("reshape", "half", "regrouped", shape=[1, 40, 32]),
+        node("matmul", "regrouped v", "out"),
+    ]
+    got = run_program(backend("llvm", 1), *checked(nodes, inputs, ["out"]), inputs)["out"]
+    weights = np.exp(inputs["q"] @ inputs["k"])
+    half = (weights / weights.sum(-1, keepdims=True))[..., :16]
+    np.testing.assert_allclose(got, half.reshape(1, 40, 32) @ inputs["v"], atol=1e-12)
 
 
 def test_a_gradient_that_is_paused_goes_on_to_the_same_bits():

@@ -99,7 +99,7 @@ def test_a_missing_wait_round_the_chunks_would_show(after_chunks):
 
 
 def test_a_kernel_is_not_unloaded_while_it_is_queued(monkeypatch):
-    monkeypatch.setattr(cuda_backend, "CACHED_KERNELS", 1)
+    monkeypatch.setattr(cuda_backend, "CACHED_KERNEL_BYTES", 1)
     backend = simulated_backend()
     out = run_op(backend, "softmax", {"x": X[:3]})["out"]
     np.testing.assert_allclose(out, np.exp(X[:3]) / np.exp(X[:3]).sum(1, keepdims=True), 1e-5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opserve_kernels import OpError
-from opserve_kernels.backends.llvm.tiling import compile_kernel
+from opserve_kernels.backends.llvm import tiling
 from opserve_kernels.compiler.tasks import Tiled, parts_of
 from opserve_kernels.ir.steps import Product
 from tests.graphs.support import backend, checked, node, parsed, run_executable, run_graph
@@ -196,7 +196,7 @@ BLOCK = [
 ]
 
 
-def test_a_new_shape_compiles_no_machine_code():
+def test_a_new_shape_compiles_no_machine_code(monkeypatch):
     """Among them are rows that are short, ragged, and too long for one tile."""
 
     def compile_for(batch, length, width):
@@ -205,11 +205,11 @@ def test_a_new_shape_compiles_no_machine_code():
         inputs["ids"] = np.zeros((batch, length), int)
         wanted = ["loss", *(f"{name}@GRAD" for name in shapes)]
         backend("llvm").compile(checked(BLOCK, inputs, wanted, "loss")[0])
-        return compile_kernel.cache_info().misses
 
-    first = compile_for(2, 16, 64)
-    later = [(1, 16, 64), (8, 7, 6), (3, 129, 384), (2, 5000, 10), (40, 33, 4090)]
-    assert [compile_for(*sizes) for sizes in later] == [first] * len(later)
+    compile_for(2, 16, 64)
+    monkeypatch.setattr(tiling, "Compiled", lambda _: pytest.fail("it compiled a kernel"))
+    for sizes in [(1, 16, 64), (8, 7, 6), (3, 129, 384), (2, 5000, 10), (40, 33, 4090)]:
+        compile_for(*sizes)
 
 
 def test_a_large_value_that_is_made_last_shares_memory_with_smaller_ones():

@@ -43,13 +43,12 @@ def test_minilm_as_published():
     assert_agrees(model, [tokens(1, 7), tokens(3, 128)], "llvm")
 
 
-def test_a_new_length_compiles_no_kernel():
+def test_a_new_length_compiles_no_kernel(monkeypatch):
     model, (first, second) = tiny("paddle")
     imported = Imported(model)
     imported(first, "llvm")
-    compiled = tiling.compile_kernel.cache_info().misses
+    monkeypatch.setattr(tiling, "Compiled", lambda _: pytest.fail("it compiled a kernel"))
     imported(second, "llvm")
-    assert tiling.compile_kernel.cache_info().misses == compiled
 
 
 def test_the_weights_are_the_float_tensors_and_the_definition_lacks_them():

@@ -7,6 +7,7 @@ from typing import Any
 from opserve_kernels.backends.panels import Resident
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import HostArray
+from opserve_kernels.errors import OpError
 from opserve_kernels.ir.steps import Parameter
 from opserve_kernels.ops.attrs import Attrs
 
@@ -15,18 +16,46 @@ Array = Any
 # Decides whether a run goes on to its plan's updates. None always does.
 Commit = Callable[[], bool] | None
 
-# Compiled kernels that no executable uses any more are kept, up to this many.
-CACHED_KERNELS = 1024
+# Compiled kernels that no executable uses any more are kept, up to about a thousand.
+CACHED_KERNEL_BYTES = 64 << 20
+MAX_KERNEL_BYTES = 256 << 20  # of one executable's different kernels
+
+
+class Code(dict[object, int]):
+    """The compiled kernels that an executable keeps loaded, each with about the bytes it takes."""
+
+    nbytes = 0
+
+    def add(self, kernel: object, nbytes: int) -> None:
+        if kernel not in self:
+            self[kernel] = nbytes
+            self.nbytes += nbytes
+        if self.nbytes > MAX_KERNEL_BYTES:
+            raise OpError(
+                f"expected a graph whose different kernels take at most {MAX_KERNEL_BYTES} bytes, "
+                f"got more after {len(self)} of them; split it into several calls"
+            )
 
 
 class Executable(ABC):
     """A program that is ready to run any number of times, from any number of threads."""
+
+    # Beyond the plan's arena, a run takes `scratch_bytes` for each of its `threads`. Lowering
+    # `threads` saves that memory, and changes no result.
+    threads = 1
+    scratch_bytes = 0
 
     def __init__(self, backend: "Backend", program: Program) -> None:
         self.backend = backend
         self.program = program
         make_plan = program.plan_in_place if backend.updates_in_place else program.plan
         self.plan = make_plan(tiled=backend.runs_tiles)
+        self.code = Code()
+
+    @property
+    def temporary_bytes(self) -> int:
+        """What a run holds beyond its inputs and results."""
+        return self.plan.arena_bytes + self.threads * self.scratch_bytes
 
     @abstractmethod
     def run(

@@ -1,5 +1,7 @@
 """What the two CPU back ends share: host memory, and an arena that is reused from run to run."""
 
+import ctypes
+import mmap
 import platform
 from collections import deque
 
@@ -11,6 +13,18 @@ from opserve_kernels.dtypes import DTYPE_NAMES, ITEM_BYTES, NUMPY_DTYPES, HostAr
 from opserve_kernels.host import private_memory, usable_memory
 
 _WORTH_ALIGNING = 1 << 14
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def release_pages(unused: HostArray) -> None:
+    """A run may have taken an arena that a far larger one left. Before it pauses it gives the rest
+    back to the system, or each paused run could hold one such."""
+    start = address_of(unused) + -address_of(unused) % mmap.PAGESIZE
+    pages = (address_of(unused) + unused.nbytes - start) // mmap.PAGESIZE
+    if pages > 0:
+        _madvise(start, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 class CpuBackend(Backend):

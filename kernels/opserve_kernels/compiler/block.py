@@ -19,8 +19,9 @@ from opserve_kernels.ir.tensor import Storage, Tensor
 
 # With fewer queries or keys the scores are small, and packing would cost more than it saves.
 LEAST_LENGTH = 7
-# Each thread holds a block of scores and one head's keys and values. These bound that memory.
+# Each thread holds a block of scores and one head's keys and values. Workers count that memory.
 MAX_LENGTH, MAX_OPERAND = 1 << 16, 1 << 23
+LARGE_OPERAND = 1 << 20
 MAX_PARTS = 32
 MAX_REACH = 96  # the tasks that are looked through, which keeps planning linear in their number
 
@@ -31,13 +32,17 @@ def _transposed(x: Tensor) -> Tensor:
     return x._replace(shape=(*batch, columns, rows), strides=(*strides, along, down))
 
 
-def _is_modest(product: Product) -> bool:
-    """Whether it needs no conversion, and its operands fit a thread's scratch memory."""
+def _is_modest(product: Product, scores: int) -> bool:
+    """Whether it needs no conversion, and its operands fit a thread's scratch memory. `scores`
+    is their number in all the matrices together."""
     matrices = [x.shape[-2:] for x in (product.out, *product.reads)]
+    _, middle, largest = sorted(map(math.prod, matrices))
     return (
         product.out.dtype == working_dtype(product.out.dtype)
         and max(map(max, matrices)) <= MAX_LENGTH
-        and sorted(map(math.prod, matrices))[1] <= MAX_OPERAND  # the largest is the scores
+        and middle <= MAX_OPERAND
+        # With few queries, a thread's copy of the keys could exceed all that blocking saves.
+        and largest <= max(LARGE_OPERAND, scores)
     )
 
 
@@ -57,7 +62,7 @@ class _Group:
     def try_to_add(self, task: Task) -> bool:
         if isinstance(task, Pass) and self._takes_pass(task):
             is_by_rows = True
-        elif isinstance(task, Product) and _is_modest(task) and self._takes_product(task):
+        elif isinstance(task, Product) and self._takes_product(task):
             is_by_rows = not self.needs(task)
         else:
             return False
@@ -82,6 +87,8 @@ class _Group:
 
     def _takes_product(self, task: Product) -> bool:
         left, right = task.reads
+        if not _is_modest(task, math.prod(self._shape)):
+            return False
         if not self.needs(task):
             return task.out.shape == self._shape and task.out.is_whole
         if right.storage not in self._made and self._is_rows(left):
@@ -93,7 +100,9 @@ class _Group:
         return True
 
     def _is_rows(self, x: Tensor) -> bool:
-        return x.storage in self._by_rows and x.is_whole and x.shape[-2:] == self._shape[-2:]
+        """Whether it has the scores' rows. Narrower ones may be regrouped to the same width."""
+        is_alike = x.shape[-2:] == self._shape[-2:] and x.size == math.prod(self._shape)
+        return x.storage in self._by_rows and x.is_whole and is_alike
 
     @property
     def is_attention(self) -> bool:

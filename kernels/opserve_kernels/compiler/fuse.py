@@ -166,7 +166,7 @@ def _copies(step: Assemble) -> Iterator[Pass]:
     for part, region in zip(step.reads, step.regions, strict=True):
         if part.size:
             accesses = (Access.of(part),), (Access.of(region_of(out, region)),)
-            yield Pass(conversion(out.dtype, out.dtype), part.size, *accesses)
+            yield Pass(conversion(part.dtype, out.dtype), part.size, *accesses)
 
 
 class _Fuser:

@@ -8,11 +8,12 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from opserve.problems import too_large
 from opserve.worker.garbage import Collector
 from opserve.worker.jobs import unpack_structure
 from opserve.worker.stored import StoredOps
 from opserve.worker.tasks import Steps, Task
-from opserve_kernels.backends.base import Array, Backend
+from opserve_kernels.backends.base import Array, Backend, Executable
 from opserve_kernels.cache import Cache
 from opserve_kernels.compiler.profile import Kernel, kernels_of
 from opserve_kernels.compiler.program import Program
@@ -24,8 +25,11 @@ from opserve_kernels.ops.registry import Registry
 
 T = TypeVar("T")
 
-# An executable takes about 2 KiB for each step, node and input, and as much again as 16 of them.
-CACHED_STEPS, _ENTRY_STEPS = 1 << 16, 16
+CACHED_BYTES = 128 << 20
+# What Python's objects take: for an executable, and for each of its steps, nodes and inputs.
+_ENTRY_BYTES, _STEP_BYTES = 32 << 10, 2 << 10
+# A job's threads may take this much beyond the limit, since even the smallest job needs some.
+SPARE_SCRATCH_BYTES = 32 << 20
 _SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
 
 
@@ -45,6 +49,15 @@ class Compiled:
     @property
     def program(self) -> Program:
         return self.binding.executable.program
+
+    @property
+    def own_bytes(self) -> int:
+        """What keeping it costs, apart from its kernels. A constant that cannot be written belongs
+        to a stored op, and the others were worked out for this program."""
+        program, tasks = self.program, self.binding.executable.plan.tasks
+        steps = max(len(program.steps), len(tasks)) + len(self.models) + len(program.inputs)
+        constants = sum(each.nbytes for each in program.constants.values() if each.flags.writeable)
+        return _ENTRY_BYTES + _STEP_BYTES * steps + constants
 
     def attrs_from(self, pickled: bytes) -> list[Attrs]:
         if pickled != self.pickled:
@@ -75,11 +88,12 @@ def _compiler(team: str, kind: str) -> ThreadPoolExecutor:
 
 
 class Executables:
-    def __init__(self, backend: Backend, ops: Registry) -> None:
+    def __init__(self, backend: Backend, ops: Registry, max_result_bytes: int) -> None:
         self._backend = backend
+        self._max_result_bytes = max_result_bytes
         self.stored = StoredOps(backend, ops)
         self.collector = Collector()
-        self._compiled: Cache[Compiled] = Cache(CACHED_STEPS)
+        self._compiled: Cache[Compiled] = Cache(CACHED_BYTES)
         self.find = self._compiled.get  # by its structure
         self._compiling: dict[tuple[str, bytes], _Compiling] = {}
         self._in_progress: set[Future[Any]] = set()
@@ -141,11 +155,10 @@ class Executables:
     ) -> Compiled:
         with self.collector.no_searches():
             compiled = self._compile(structure, pickled_attrs, on_steps)
-            program = compiled.program
             # The largest programs count for only half, so that one is kept and others are too.
-            weight = _ENTRY_STEPS + len(program.steps) + len(compiled.models) + len(program.inputs)
-            self._compiled.put(structure, compiled, min(weight, CACHED_STEPS // 2))
-            self.collector.after_compiling(len(program.steps))
+            weight = min(len(structure) + compiled.own_bytes, CACHED_BYTES // 2)
+            self._compiled.put(structure, compiled, weight, compiled.binding.executable.code)
+            self.collector.after_compiling(len(compiled.program.steps))
         return compiled
 
     def _compile(
@@ -162,13 +175,25 @@ class Executables:
         folders = {*uses.folders, *(folder for folder, _ in homes.values())}
         executable = self._backend.compile_with_weights(program, self.stored.resident(homes))
         kernels = kernels_of(program, executable.plan) if graph.profile else None
-        held = executable.plan.arena_bytes + sum(t.storage.nbytes for t in program.results.values())
+        held = _fit_in(executable, self._max_result_bytes)
         binding = Binding(executable, weights)
         wanted = {result.storage for result in program.results.values()}
         copied = {home[0] for name, home in homes.items() if program.inputs[name].storage in wanted}
         return Compiled(
             binding, models, pickled_attrs, attrs, weights, folders, copied, kernels, held
         )
+
+
+def _fit_in(executable: Executable, limit: int) -> int:
+    """Leave a run only the threads whose scratch memory fits, and return all that it then holds.
+    The front end has checked the rest, but cannot know what a back end's threads need."""
+    results = sum(tensor.storage.nbytes for tensor in executable.program.results.values())
+    planned, each = results + executable.plan.arena_bytes, executable.scratch_bytes
+    room = max(0, limit - planned) + SPARE_SCRATCH_BYTES
+    if each > room:
+        raise too_large("results", limit, "bytes held at once", "max-result-bytes", planned + each)
+    executable.threads = min(executable.threads, room // max(each, 1))
+    return results + executable.temporary_bytes
 
 
 def _validated(models: list[type[Attrs]], pickled: bytes) -> list[Attrs]:

@@ -15,10 +15,11 @@ from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.execute import InPlace
+from opserve_kernels.host import release_free_memory
 from opserve_kernels.ops.registry import Registry
 from opserve_kernels.selftest import check_backend
 
-# A worker that has been idle for this long frees the arena that it kept for its next job.
+# A worker that has been idle for this long frees the memory that it kept for its next job.
 TRIM_SECONDS = 5
 # A GPU takes its kernels far ahead of running them, and a run can pause only where it waits. So a
 # run waits after each kernel, if those are this long on average, by the estimate for a CPU.
@@ -42,13 +43,14 @@ class Runner:
         quota = config.max_workspace_bytes or backend.memory_bytes // 2 // config.memory_sharers
         described = backend.name, backend.description, note, backend.runs_tiles
         self.hello = jobs.Hello(os.getpid(), incarnation, *described, quota)
-        self.executables = Executables(backend, ops)
+        self.executables = Executables(backend, ops, config.max_result_bytes)
         self.workspaces = Workspaces(quota)
         self.budget = MemoryBudget(config.max_result_bytes)
         self._workspace_jobs = WorkspaceJobs(
             self.workspaces, backend, config.state_dir, incarnation
         )
         self._is_gpu = backend.device != "cpu"
+        self._is_trimmed = False
 
     def expire_workspaces(self, waiting: Iterable[Task]) -> None:
         """Delete expired workspaces, except those that a waiting job will use."""
@@ -59,9 +61,13 @@ class Runner:
     def tidy(self, idle_seconds: float) -> None:
         """Free what is no longer used."""
         self.executables.drop_removed_ops()
-        if idle_seconds > TRIM_SECONDS:
+        if idle_seconds <= TRIM_SECONDS:
+            self._is_trimmed = False
+        elif not self._is_trimmed:
             self.backend.trim()
             self.executables.collector.search_if_due()
+            release_free_memory()
+            self._is_trimmed = True
 
     def begin(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
         if type(task.job) is not jobs.Run:

@@ -19,11 +19,12 @@ from opserve_kernels.backends.cuda.launches import (
     top_k_launches,
 )
 from opserve_kernels.backends.cuda.product import Gemms, product_commands
+from opserve_kernels.backends.cuda.render import IndexKernel
 from opserve_kernels.compiler.memory import ARENA
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Pass, Task, raise_if_failed, reads_of, writes_of
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
-from opserve_kernels.ir.formula.kernel import Kernel, conversion, plain_reduction, trace
+from opserve_kernels.ir.formula.kernel import Body, Kernel, conversion, plain_reduction, trace
 from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ops.attrs import Attrs
 
@@ -43,6 +44,11 @@ class _Work(NamedTuple):
     slots: list[int]
     streamable: list[int]  # those that may pass through the device a chunk at a time
     finished: list[int]  # the inputs that no later task reads
+
+
+def loaded_bytes(kernel: Body | IndexKernel) -> int:
+    """An estimate for its module, in which each instruction is repeated for several elements."""
+    return (48 << 10) + (3 * kernel.nbytes if isinstance(kernel, Body) else 0)
 
 
 def _commands(task: Task, memory: MemoryMap) -> Iterable[Launch | Gemms]:
@@ -89,6 +95,7 @@ class CudaExecutable(Executable):
             inputs = {slot for slot in slots if slot < self.first_result_slot}
             finished = [slot for slot in inputs if last_use[slot] == number]
             self._works.append(_Work(self._load(task), slots, streamable, finished))
+        self.scratch_bytes = self.memory.arena_bytes - self.plan.arena_bytes
         table = self.memory.table
         self.table = backend.upload(np.array(table, np.int64)) if table else None
 
@@ -111,6 +118,8 @@ class CudaExecutable(Executable):
             else command
             for command in _commands(task, self.memory)
         ]
+        for function, launch in (each for each in commands if isinstance(each, _Loaded)):
+            self.code.add(function, loaded_bytes(launch.kernel))
         self.memory.release_scratch()
         for kernel in _kernels_for_other_shapes(task):
             self.backend.load(trace(kernel))

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Generator, Sequence
 
 from opserve_kernels.backends.base import Commit, Executable, value_of
-from opserve_kernels.backends.cpu import CpuBackend
+from opserve_kernels.backends.cpu import CpuBackend, release_pages
 from opserve_kernels.backends.llvm import team
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
 from opserve_kernels.backends.llvm.indexing import indexing, indexing_work
@@ -70,7 +70,7 @@ class LlvmExecutable(Executable):
         width = host_registers().panel_columns
         self._weights = packed_operands(program, self.plan, resident, width) if resident else {}
         addresses = {tensor: address_of(weight) for tensor, weight in self._weights.items()}
-        packer, entries = Packer(self.plan.places, addresses, self.plan.overwrites), []
+        packer, entries = Packer(self.plan.places, addresses, self.plan.overwrites, self.code), []
         self._tickets, self._checks, shared_time, widest = 0, {}, 0.0, 1
         self._task_ends = array("q")
         for task in self.plan.tasks:
@@ -88,8 +88,7 @@ class LlvmExecutable(Executable):
         self.threads = max(
             1, min(backend.threads, widest, int(shared_time / NANOSECONDS_PER_THREAD))
         )
-        self._table, self._code = Table(entries), packer.code
-        self._scratch_bytes = packer.scratch_bytes
+        self._table, self.scratch_bytes = Table(entries), packer.scratch_bytes
         self._parameters, self._format = packer.parameters, struct.Struct(packer.scalar_format())
         self._packed: tuple[object, array[int]] = None, array("Q")
 
@@ -114,9 +113,10 @@ class LlvmExecutable(Executable):
         commit: Commit = None,
     ) -> Generator[bool]:
         scalars, arena_bytes = self._scalars(attrs), self.plan.arena_bytes
-        arena = self.backend.take_arena(arena_bytes + self.threads * self._scratch_bytes)
+        needed = arena_bytes + self.threads * self.scratch_bytes
+        arena = self.backend.take_arena(needed)
         start = address_of(arena)
-        fixed = (self._tickets, self._table.address, start + arena_bytes, self._scratch_bytes)
+        fixed = (self._tickets, self._table.address, start + arena_bytes, self.scratch_bytes)
         given = (scalars.buffer_info()[0], address_of(pause), 0, start, *map(address_of, arrays))
         # A team.Run, its slots, a gap, and each thread's share.
         run = array("q", (0, 0, 0, self.threads, *fixed, *given))
@@ -135,6 +135,7 @@ class LlvmExecutable(Executable):
                         self._raise(self._checks[run[_HAS_FAILED]], arena)
                     if run[_DONE] == end:
                         break
+                    release_pages(arena[needed:])
                     yield False
                 if by_task:
                     yield True

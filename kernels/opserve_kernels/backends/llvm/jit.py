@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import threading
 import weakref
 
 import llvmlite.binding as llvm
@@ -38,6 +39,20 @@ def host_registers() -> Registers:
     return Registers(64, 32) if "+avx512f" in host_features() else Registers(32, 16)
 
 
+def _new_machine() -> llvm.TargetMachine:
+    features = host_features()
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu=host_cpu(), features=features, opt=2, jit=True
+    )
+
+
+# A machine that has generated code keeps 0.8 MiB of tables. So one generates all of it, and each
+# engine, which must own a machine, only loads the result.
+_generator = functools.cache(_new_machine)
+_generating = threading.Lock()
+_ENGINE_BYTES = 48 << 10
+
+
 def _simplify(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
@@ -47,30 +62,37 @@ def _simplify(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
+def _object_file(source: str, simplify: bool) -> bytes:
+    # LLVM never frees a context's constants, so each kernel has a context of its own.
+    with (
+        _generating,
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+    ):
+        machine = _generator()
+        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+        if simplify:
+            _simplify(module, machine)
+        # LLVM's scheduler would run the vectors' chains one after another, to save registers, and
+        # gelu then waits on latency. The option is the whole process's, so it is put back.
+        llvm.set_option("opserve", "-enable-misched=false")
+        try:
+            return bytes(machine.emit_object(module))
+        finally:
+            llvm.set_option("opserve", "-enable-misched=true")
+
+
 class Compiled:
     """Machine code, which is freed with this object."""
 
     def __init__(self, source: str, *, simplify: bool = False) -> None:
         """Kernels are written as they should run. Translated Python needs `simplify`."""
-        features = host_features()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            cpu=host_cpu(), features=features, opt=2, jit=True
-        )
-        # LLVM never frees a context's constants, so each kernel has a context of its own.
-        context = llvm.create_context()
-        module = llvm.parse_assembly(source, context)
-        module.triple = llvm.get_process_triple()
-        if simplify:
-            _simplify(module, machine)
-        engine = llvm.create_mcjit_compiler(module, machine)
+        code, context = _object_file(source, simplify), llvm.create_context()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), _new_machine())
         weakref.finalize(self, _free, engine, context).atexit = False  # threads may still run it
-        # LLVM's scheduler would run the vectors' chains one after another, to save registers, and
-        # gelu then waits on latency. The option is the whole process's, so it is put back.
-        llvm.set_option("opserve", "-enable-misched=false")
-        try:
-            engine.finalize_object()
-        finally:
-            llvm.set_option("opserve", "-enable-misched=true")
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        self.nbytes = _ENGINE_BYTES + 4 * len(code)  # the file, a loaded copy, and their tables
         self._engine = engine
         self._addresses: dict[str, int] = {}
 

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opserve_kernels.backends.base import CACHED_KERNELS
+from opserve_kernels.backends.base import CACHED_KERNEL_BYTES, Code
 from opserve_kernels.backends.llvm import passes as native
 from opserve_kernels.backends.llvm.copying import Axes
 from opserve_kernels.backends.llvm.jit import Compiled
 from opserve_kernels.backends.llvm.render import is_light, render
+from opserve_kernels.cache import cached
 from opserve_kernels.compiler.memory import Place, aligned
 from opserve_kernels.compiler.tasks import Access, Pass
 from opserve_kernels.dtypes import FLOATS, ITEM_BYTES
@@ -36,7 +37,7 @@ UNCACHED_BYTES = 16 << 20
 _SCRATCH_START = 2048  # past the thread's record and its streams
 
 
-@functools.lru_cache(maxsize=CACHED_KERNELS)
+@cached(CACHED_KERNEL_BYTES, lambda body, code: body.nbytes + code.nbytes)
 def compile_kernel(body: Body) -> Compiled:
     """A long row's totals are reduced again, by a kernel that is made ready now."""
     for reducer, along_rows, term in body.reductions:
@@ -46,7 +47,7 @@ def compile_kernel(body: Body) -> Compiled:
     return Compiled(render(body))
 
 
-@functools.lru_cache(maxsize=CACHED_KERNELS)
+@cached(CACHED_KERNEL_BYTES, lambda _, both: sum(each.nbytes for each in both))
 def _prepared(kernel: Kernel) -> tuple[Body, Compiled]:
     """A kernel is far quicker to look up than its body, which may have hundreds of instructions."""
     return trace(kernel), compile_kernel(trace(kernel))
@@ -72,12 +73,13 @@ class Packer:
         places: Mapping[Storage, Place],
         packed_weights: Mapping[Tensor, int],
         overwrites: Mapping[Storage, Storage],
+        code: Code,
     ) -> None:
         self.places = places
         self._overwrites = overwrites
         self.packed_weights = packed_weights  # the address of each right operand that is one
         self.parameters: list[Parameter] = []
-        self.code: list[Compiled] = []  # which must outlive the records
+        self._code = code  # which must outlive the records
         self.scratch_bytes = _SCRATCH_START
         self._scalar_bytes = 0
         self._top = _SCRATCH_START
@@ -110,7 +112,7 @@ class Packer:
     ) -> native.KernelCall:
         """A pass as rows of `columns`, on tiles of at most so many rows and columns."""
         (body, code), top = _prepared(task.kernel), self._top
-        self.code.append(code)
+        self._code.add(code, code.nbytes)
 
         def array(role: int, access: Access) -> native.Array:
             return self._array(role, access, columns, tile, is_packed)
@@ -135,7 +137,7 @@ class Packer:
             if isinstance(operand, Parameter) and operand.kind != "position":
                 self.parameters.append(operand)
                 self._scalar_bytes += 16 if operand.kind == "draws" else 8
-        kernel, bypasses = self.code[-1].address("kernel"), self._may_bypass_cache(task, body)
+        kernel, bypasses = code.address("kernel"), self._may_bypass_cache(task, body)
         return native.KernelCall(kernel, scalars, columns, is_packed, bypasses, len(arrays), arrays)
 
     def scalar_format(self) -> str:

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from opserve_kernels.backends.base import Commit, Executable, value_of
-from opserve_kernels.backends.cpu import CpuBackend
-from opserve_kernels.backends.numpy.passes import run_pass
+from opserve_kernels.backends.cpu import CpuBackend, release_pages
+from opserve_kernels.backends.numpy.passes import BLOCK, run_pass
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Access, Pass, Task, raise_if_failed
-from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Shape, working_dtype
+from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray, Shape, working_dtype
 from opserve_kernels.ir.formula.kernel import stored_dtype
 from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ir.tensor import Storage, Tensor
@@ -22,22 +22,29 @@ from opserve_kernels.ops.attrs import Attrs
 # A product is done in squares of this side, which bounds its temporaries and the time between
 # pauses. Smaller matrices go several at a time.
 SIDE = 512
-TERMS = 4096  # a longer inner axis is taken in parts, since the operands may have to be copied
+TERMS = 3072  # a longer inner axis is taken in parts, since the operands may have to be copied
+INDEXED_AT_ONCE = 1 << 18  # elements. NumPy makes several 64-bit temporaries for each.
 
 Cell = tuple[tuple[slice, ...], slice, slice]  # some matrices, and some of their rows and columns
 
 
-def _cells(shape: Shape, terms: int) -> Iterator[Cell]:
-    *batch, rows, columns = shape
-    room, steps = max(1, SIDE**2 // max(rows * columns, rows * terms, terms * columns)), [SIDE] * 2
-    for size in reversed(batch):
-        steps.insert(0, min(size, room))
-        room = max(1, room // size)
+def _boxes(shape: Shape, room: int, last_steps: Shape = ()) -> Iterator[tuple[slice, ...]]:
+    """Parts of a tensor in row-major order, with at most `room` places on the other axes."""
+    steps = list(last_steps)
+    for size in reversed(shape[: len(shape) - len(steps)]):
+        steps.insert(0, max(1, min(size, room)))
+        room //= size
     spans = (
         [slice(start, start + step) for start in range(0, size, step)]
         for size, step in zip(shape, steps, strict=True)
     )
-    return ((cell[:-2], cell[-2], cell[-1]) for cell in itertools.product(*spans))
+    return itertools.product(*spans)
+
+
+def _cells(shape: Shape, terms: int) -> Iterator[Cell]:
+    rows, columns = shape[-2:]
+    room = SIDE**2 // max(rows * columns, rows * terms, terms * columns)
+    return ((box[:-2], box[-2], box[-1]) for box in _boxes(shape, room, (SIDE, SIDE)))
 
 
 def _multiply(a: HostArray, b: HostArray, out: HostArray, threads: int) -> Iterator[None]:
@@ -70,8 +77,29 @@ def _places(index: HostArray, count: int) -> tuple[HostArray, ...]:
     return outer.reshape(-1, 1, 1), wrapped.clip(0, count - 1), inner
 
 
+def _temporary_bytes(task: Task) -> int:
+    """About the most that NumPy allocates for a task, on each thread."""
+    match task:
+        case Pass():
+            return 64 * 8 * min(task.size, BLOCK)
+        case Product(out, operands):
+            copied = sum(min(operand.size, SIDE * TERMS) for operand in operands)
+            return (copied + 2 * min(out.size, SIDE**2)) * ITEM_BYTES[working_dtype(out.dtype)]
+        case TopK(_, (keys,)):  # a row is sorted whole
+            return 24 * min(keys.size, max(keys.shape[1], INDEXED_AT_ONCE))
+        case Gather(_, (_, index)) | Scatter(_, (_, index)):
+            return 40 * min(index.size, INDEXED_AT_ONCE)
+    return 0
+
+
 class NumpyExecutable(Executable):
     backend: "NumpyBackend"
+
+    def __init__(self, backend: "NumpyBackend", program: Program) -> None:
+        super().__init__(backend, program)
+        self.scratch_bytes = max(map(_temporary_bytes, self.plan.tasks), default=0)
+        if any(isinstance(task, Product) for task in self.plan.tasks):
+            self.threads = backend.threads
 
     def run(
         self,
@@ -88,6 +116,7 @@ class NumpyExecutable(Executable):
             for task in self.plan.tasks:
                 for _ in itertools.chain([None], self._run(task, attrs, slots)):
                     if pause[0]:
+                        release_pages(arena[self.plan.arena_bytes :])
                         yield False
                 if by_task:
                     yield True
@@ -117,17 +146,24 @@ class NumpyExecutable(Executable):
                 totals = [view(total, 0, (total.size,), (1,)) for total in task.totals]
                 yield from run_pass(task, given, list(map(of_access, task.results)), totals)
             case Product(out, (a, b)):
-                yield from _multiply(
-                    of_tensor(a), of_tensor(b), of_tensor(out), self.backend.threads
-                )
+                yield from _multiply(of_tensor(a), of_tensor(b), of_tensor(out), self.threads)
             case Gather(out, (source, index)):
-                of_tensor(out)[...] = of_tensor(source)[_places(of_tensor(index), source.shape[1])]
+                for box in _boxes(out.shape, INDEXED_AT_ONCE):
+                    table = of_tensor(source)[box[0], :, box[2]]
+                    of_tensor(out)[box] = table[_places(of_tensor(index)[box], source.shape[1])]
+                    yield
             case Scatter(out, (updates, index)):
                 (sums := of_tensor(out))[...] = 0
-                with np.errstate(all="ignore"):
-                    np.add.at(sums, _places(of_tensor(index), out.shape[1]), of_tensor(updates))
+                for box in _boxes(updates.shape, INDEXED_AT_ONCE):
+                    table, added = sums[box[0], :, box[2]], of_tensor(updates)[box]
+                    with np.errstate(all="ignore"):
+                        np.add.at(table, _places(of_tensor(index)[box], out.shape[1]), added)
+                    yield
             case TopK(out, (keys,)):
-                of_tensor(out)[...] = np.argsort(~of_tensor(keys), kind="stable")[:, : out.shape[1]]
+                for rows in _boxes(keys.shape[:1], INDEXED_AT_ONCE // keys.shape[1]):
+                    turned, k = ~of_tensor(keys)[rows], out.shape[1]
+                    of_tensor(out)[rows] = np.argsort(turned, kind="stable")[:, :k]
+                    yield
             case Check(_, (place, value)):
                 raise_if_failed(task, of_tensor(place).item(), of_tensor(value).item())
 

@@ -1,18 +1,19 @@
 """Evaluate a pass's primitives with NumPy, a block of elements at a time."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from opserve_kernels.backends.base import CACHED_KERNELS
+from opserve_kernels.backends.base import CACHED_KERNEL_BYTES
+from opserve_kernels.cache import cached
 from opserve_kernels.compiler.tasks import Pass
 from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray
 from opserve_kernels.ir.formula import philox
 from opserve_kernels.ir.formula.kernel import (
     COLUMN_BLOCK,
     ROW_BLOCK,
+    Body,
     Kernel,
     Operand,
     Reduction,
@@ -88,15 +89,24 @@ def _load(operand: Operand, argument: Any, first: int, count: int) -> Any:
             return np.arange(first, first + count, dtype=np.int64)
 
 
-@functools.lru_cache(maxsize=CACHED_KERNELS)
-def _constants(kernel: Kernel) -> list[Any]:
-    """A list with a slot for each instruction's value, and the constants filled in."""
-    return [
+@cached(CACHED_KERNEL_BYTES, lambda kernel, _: 2 * trace(kernel).nbytes)
+def _prepared(kernel: Kernel) -> tuple[Body, list[Any], list[list[int]]]:
+    """The body; a slot for each instruction's value, with the constants filled in; and the values
+    that each instruction is the last to use, since a block of every one would take much memory."""
+    body = trace(kernel)
+    last_use = {source: n for n, i in enumerate(body.instructions) for source in i.arguments}
+    lasting = {*body.results, *(reduction.term for reduction in body.reductions)}
+    spent: list[list[int]] = [[] for _ in body.instructions]
+    for source, user in last_use.items():
+        if source not in lasting and body.instructions[source].primitive != "constant":
+            spent[user].append(source)
+    constants = [
         np.array([i.immediate], f"i{ITEM_BYTES[i.dtype]}").view(i.dtype)
         if i.primitive == "constant"
         else None
-        for i in trace(kernel).instructions
+        for i in body.instructions
     ]
+    return body, constants, spent
 
 
 def _blocks(task: Pass) -> Iterator[tuple[int, int]]:
@@ -128,7 +138,8 @@ def run_pass(
     task: Pass, arguments: Sequence[Any], results: Sequence[HostArray], totals: Sequence[HostArray]
 ) -> Iterator[None]:
     """Yields after each block. Tensors are views with an element for each of the pass's."""
-    body, values = trace(task.kernel), list(_constants(task.kernel))
+    body, constants, spent = _prepared(task.kernel)
+    values = list(constants)
     for reduction, total in zip(body.reductions, totals, strict=True):
         total[:] = neutral(reduction.reducer, total.dtype.name)
     for first, count in _blocks(task):
@@ -142,6 +153,8 @@ def run_pass(
                     values[index] = values[sources[0]].view(dtype)
                 elif primitive != "constant":
                     values[index] = _PRIMITIVES[primitive](*[values[i] for i in sources])
+                for source in spent[index]:
+                    values[source] = None
             for result, index in zip(results, body.results, strict=True):
                 _span(result)[first : first + count] = values[index]
             for reduction, total in zip(body.reductions, totals, strict=True):

@@ -1,13 +1,13 @@
 """A kernel: formulas and reductions composed into one pass over rows of elements. It knows dtypes,
 and no shapes or strides, so one piece of machine code serves every shape."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from opserve_kernels.cache import cached
 from opserve_kernels.dtypes import FLOATS, working_dtype
 from opserve_kernels.ir.formula.expr import Formula, Instruction, Tape, identity
 
@@ -29,6 +29,8 @@ Reducer = Literal["sum", "max", "min"]
 LANES = 32
 ROW_BLOCK = 4096
 COLUMN_BLOCK = 32
+
+_TRACED_BYTES = 32 << 20
 
 
 class Operand(NamedTuple):
@@ -76,6 +78,11 @@ class Body(NamedTuple):
     def result_dtypes(self) -> list[str]:
         return [self.instructions[result].dtype for result in self.results]
 
+    @property
+    def nbytes(self) -> int:
+        """About what Python's objects take, with those of its kernel."""
+        return 2048 + 160 * len(self.instructions)
+
 
 def stored_dtype(dtype: str) -> str:
     """In a Body, "bool" is a comparison's result; a bool in memory is a byte."""
@@ -100,7 +107,7 @@ def plain_reduction(reducer: Reducer, along_rows: bool, dtype: str) -> Kernel:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(_TRACED_BYTES, lambda _, body: body.nbytes)
 def trace(kernel: Kernel) -> Body:
     tape = Tape()
     stored, values = [], []  # each operand and stage, as it is in memory and as it is computed with
