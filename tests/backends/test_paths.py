@@ -1,0 +1,121 @@
+"""Every special path of the kernels, crossed with every view, size and dtype. See `paths/`.
+
+PATH_CASES sets the number of products in the main run. The other families get an eighth as many.
+"""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from opserve_kernels.backends.llvm.jit import host_registers
+from tests.support.programs import require
+from tests.support.server import ROOT
+
+PRODUCTS = int(os.environ.get("PATH_CASES", 1200))
+MAIN = "from tests.backends.paths.__main__ import main; main()"
+
+# Each takes a precondition from a path: its module, the text to replace, and the family to show it.
+PLANTED = {
+    "a turned product takes any left operand": (
+        "backends.llvm.product_tiles", "is_plain and has_plain_rows and", "is_plain and", "product",
+    ),
+    "a product streams a last panel that is not whole": (
+        "backends.llvm.product_tiles", "columns - columns % WIDEST_PANEL", "columns", "product",
+    ),
+    "attention takes regrouped weights for its rows": (
+        "compiler.block", " and x.size == math.prod(self._shape)", "", "attention",
+    ),
+    "a result with gaps is not cleared": (
+        "compiler.fuse", "step.reads) < out.size", "step.reads) < 0", "assemble",
+    ),
+}  # fmt: skip
+PLANT = """
+import importlib.machinery
+load = importlib.machinery.SourceFileLoader.get_code
+def get_code(loader, name):
+    if name != "opserve_kernels.{}":
+        return load(loader, name)
+    source = loader.get_source(name)
+    assert source.count({old!r}) == 1
+    return compile(source.replace({old!r}, {new!r}), loader.path, "exec")
+importlib.machinery.SourceFileLoader.get_code = get_code
+"""
+
+
+def run_cases(*arguments, first=""):
+    command = [sys.executable, "-c", first + MAIN, *map(str, arguments)]
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def paths_of(*arguments):
+    """Whether each path was reached, by cases that must all pass."""
+    ended = run_cases(*arguments)
+    last = ended.stdout.splitlines()[-1:]
+    assert ended.returncode == 0, f"the family and the seed: {last}\n{ended.stderr[:4000]}"
+    return json.loads(*last)
+
+
+def assert_reached(paths, but=()):
+    assert len(paths) > 100
+    assert [path for path, is_it in paths.items() if not (is_it or path.startswith(but))] == []
+
+
+def test_a_few_cases_of_each_family():
+    assert paths_of(12, "--products", 300) == {}
+
+
+@pytest.mark.slow
+def test_llvm_takes_every_path_to_the_right_answer():
+    paths = paths_of(PRODUCTS // 8, "--products", PRODUCTS, "--reach")
+    # Only a CPU with 32 registers has the tile that fetches ahead.
+    assert_reached(paths, but=() if host_registers().vectors == 32 else "_prefetches:")
+    assert paths["_turn_columns: task.turning is True"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an older x86")
+@pytest.mark.parametrize(
+    "registers", [(16, 32), (32, 16), (64, 32)], ids=["NEON", "AVX2", "AVX-512"]
+)
+def test_each_cpus_tiles_take_every_path_of_a_product(registers):
+    if registers == host_registers():
+        pytest.skip("the main run has these")
+    families = "--family", "product", "--family", "attention"
+    paths = paths_of(60, "--products", PRODUCTS, *families, "--registers", *registers, "--reach")
+    own = ("a product ", "_prefetches", "_sweep_panel", "_turn_columns", "add_terms")
+    paths = {path: is_it for path, is_it in paths.items() if path.startswith(own)}
+    assert_reached(paths, but=() if registers[1] == 32 else "_prefetches:")
+
+
+@pytest.mark.slow
+def test_numpy_takes_every_path_to_the_right_answer():
+    assert_reached(paths_of(40, "--backend", "numpy", "--reach"))
+
+
+@pytest.mark.slow
+def test_cuda_takes_every_path_to_the_right_answer():
+    """The simulated GPU guards its own memory. Its kernels are slow to build, so few differ."""
+    require("g++")
+    families = ("product", "elementwise", "reduction", "gather", "scatter", "top_k", "assemble")
+    paths = paths_of(
+        *(25, "--products", 100, "--backend", "simulated", "--reach", "--most-elements", 4000),
+        *(f"--family={family}" for family in families),
+        *("--dtypes", "float32", "uint8", "int64"),
+    )
+    # These refuse sizes past 2³¹, which `tests/cuda/test_products.py` tries.
+    refusals = ("_gemms: raise", "product_commands: raise", "product_commands: sizes =")
+    assert_reached(paths, but=refusals)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("module", "old", "new", "family"), PLANTED.values(), ids=PLANTED)
+def test_a_missing_precondition_is_caught(module, old, new, family):
+    plant = PLANT.format(module, old=old, new=new)
+    ended = run_cases(150, "--family", family, first=plant)
+    assert ended.stdout.splitlines()[-1].startswith(f"{family} ")
+    assert "Segmentation fault" in ended.stderr or ", and not " in ended.stderr, ended.stderr
