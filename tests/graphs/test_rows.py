@@ -144,6 +144,17 @@ BY_SHAPE = {
         f"{PLACES}  rows = Identity(places)  {FLAT}  at = Sub(first, within)  y = Gather(flat, at)",
         False,
     ),
+    "half of the next row": (
+        f"{COUNT}  u = Unsqueeze(x, origin)  both = Concat<axis=0>(u, u)  flat = Reshape(both, any)"
+        "  size = Mul(n, four)  end = Add(size, two)  part = Slice(flat, two, end)"
+        "  y = Reshape(part, s)",
+        False,
+    ),
+    "summed in another order alone": (
+        "t = Transpose(x)  q = Squeeze(t)  total = ReduceSum(q, origin)  c = Reshape(total, column)"
+        "  y = Add(x, c)",
+        False,
+    ),
     "the last row": ("r = Gather(x, last)  y = Add(x, r)", False),
 }
 
@@ -151,6 +162,7 @@ BY_SHAPE = {
 @pytest.mark.parametrize(("nodes", "expected"), BY_SHAPE.values(), ids=BY_SHAPE)
 def test_a_model_that_reads_its_number_of_rows(nodes, expected):
     numbers = {"zero": 0, "one": 1, "four": 4, "origin": [0], "any": [-1], "last": [-1]}
+    numbers |= {"two": [2], "column": [-1, 1]}
     text = f"g (float[n, 4] x) => (float[n, 4] y) {{ {nodes} }}"
     model = parsed(text, table=noise(8, 4), within=[3, 2, 1, 0], **numbers)
     assert can_batch(model, {"x": noise(1, 4)}) == expected
