@@ -10,6 +10,7 @@ from opserve_kernels.graph.samples import example_inputs
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
+from opserve_kernels.rows.ops import why_alone
 
 
 class InputInfo(BaseModel):
@@ -49,7 +50,8 @@ class StoredOpInfo(OpInfo):
     versions: list[int]  # those of its name that are kept, from the oldest
     uses: list[str]  # the stored ops that its nodes name, such as m@3
     fingerprint: str
-    batch: bool
+    batch: bool  # whether queued calls like the example run together
+    runs_alone: str | None  # why they do not
     share: bool
     weights: dict[str, WeightInfo]
 
@@ -104,6 +106,10 @@ def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
         return info
     entry, version = snapshot.records[key], snapshot.versions[key]
     weights = {n: WeightInfo(dtype=s.dtype, shape=list(s.shape)) for n, s in op.weights.items()}
+    if op.derived_from:
+        alone: str | None = "gradients are not batched"
+    else:
+        alone = why_alone(snapshot.ops, op) if entry.batch else "it was stored with batch=false"
     return StoredOpInfo(
         **dict(info),
         version=entry.version,
@@ -111,6 +117,7 @@ def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
         uses=snapshot.uses(key),
         fingerprint=entry.fingerprint_of(version),
         share=entry.share,
-        batch=op.name in snapshot.records and snapshot.records[op.name].batch,
+        batch=alone is None,
+        runs_alone=alone,
         weights=weights,
     )

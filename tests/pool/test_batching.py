@@ -68,7 +68,7 @@ def until_batched(together, op, bodies):
 
 @pytest.fixture(scope="module")
 def encoders(_module_pool):
-    assert store(_module_pool, "batched", encoder_graph(), params={"batch": "true"})["batch"]
+    assert store(_module_pool, "batched", encoder_graph())["batch"]
     assert not store(_module_pool, "alone", encoder_graph(), params={"batch": "false"})["batch"]
 
 
@@ -140,6 +140,8 @@ def test_a_table_that_is_as_long_as_its_ids_stays_with_its_caller(pool, together
 def test_an_op_that_centres_its_rows_runs_alone_whatever_its_flag_says(pool, together):
     nodes = [node("mean", "m", {"axis": 0}, x="x"), node("subtract", "y", x="x", y="m")]
     graph = {"arguments": ["x"], "nodes": nodes, "outputs": ["y"]}
-    store(pool, "centred", graph, params={"batch": "true"})
+    described = store(pool, "centred", graph, params={"batch": "true"})
+    assert not described["batch"]
+    assert described["runs_alone"] == "centred: node 1 (subtract) lets one row read another"
     bodies = [{"inputs": {"x": [[n], [3 * n]]}} for n in range(4)]
     assert_stays_alone(pool, together, "centred", bodies, [[[-n], [n]] for n in range(4)])

@@ -11,6 +11,7 @@ from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 from opserve_kernels.rows.proof import RowsMixError, row_digest
 
+_MOST_GUESSES = 3
 _reasons: WeakKeyDictionary[Op, str | None] = WeakKeyDictionary()
 
 
@@ -21,18 +22,25 @@ def may_have_rows(op: Op, port: str) -> bool:
 
 
 def why_alone(ops: Registry, op: Op) -> str | None:
-    """Why calls like the op's example cannot be batched, if they cannot. It lowers the op twice."""
+    """Why calls like the op's example cannot be batched, if they cannot. It lowers the op again."""
     if op not in _reasons:
-        _reasons[op] = _find_reason(ops, op)
+        sample = sample_specs(op)
+        _reasons[op] = None if sample is None else _find_reason(ops, op, sample)
     return _reasons[op]
 
 
-def _find_reason(ops: Registry, op: Op) -> str | None:
-    if (sample := sample_specs(op)) is None:
-        return None
+def _find_reason(ops: Registry, op: Op, sample: dict[str, Spec]) -> str | None:
     stacked = [name for name, spec in sample.items() if spec.shape and may_have_rows(op, name)]
     if not stacked:
         return "no input has a first axis whose size may vary"
+    # A graph does not say which of its arguments have rows, and one may be a table or a factor.
+    doubtful = [name for name in stacked if name not in op.declared_shapes][-_MOST_GUESSES:]
+    guesses = filter(None, ([name for name in stacked if name != left] for left in doubtful))
+    reason = _why_not(ops, op, sample, stacked)
+    return reason if reason and all(_why_not(ops, op, sample, each) for each in guesses) else None
+
+
+def _why_not(ops: Registry, op: Op, sample: dict[str, Spec], stacked: list[str]) -> str | None:
     attrs, digests = [op.parse_attrs(())], set()
     graph = Graph.of_op(op.name, sample, None, attrs[0].structure())._replace(profile=True)
     for rows in (2, 3):
