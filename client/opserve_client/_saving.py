@@ -97,7 +97,17 @@ def load(
         yield from workspace.store(as_tensors(tensors if is_last else {**tensors, **marks}))
         left.difference_update(names)
 
-    yield from _in_batches({name: checkpoint.nbytes(name) for name in dtypes}, store)
+    sizes = {name: checkpoint.nbytes(name) for name in dtypes}
+    if sizes:  # the largest goes first, so that if any is too large for a request, none is stored
+        sizes = {max(sizes, key=sizes.__getitem__): 0} | sizes
+    try:
+        yield from _in_batches(sizes, store)
+    except errors.OpserveError as error:
+        if stored := len(sizes) - len(left):
+            error.add_note(
+                f"{stored} of the file's {len(sizes)} tensors were stored; load it again."
+            )
+        raise
     return checkpoint.metadata
 
 

@@ -125,6 +125,15 @@ def test_load_and_save_fit_the_services_limits(small_server, path, tmp_path):
     assert listed(load_file(tmp_path / "async")) == listed(QUARTERS)
 
 
+def test_a_tensor_that_is_too_large_fails_a_load_before_any_is_stored(small_server, path):
+    save_file({"a": W, "z": np.zeros(1 << 15, "f4")}, path)
+    with Client(small_server.url) as ops, ops.workspace() as workspace:
+        workspace["a"] = -W
+        with pytest.raises(InvalidRequestError, match=r"^z: .*--max-body-bytes"):
+            workspace.load(path)
+        assert listed(workspace.fetch()) == listed({"a": -W})
+
+
 def write_after_the_first_batch(monkeypatch, write):
     """Has another client write just after a save has read its first tensors."""
     send, pending = Transport._send, [write]
