@@ -182,7 +182,8 @@ class Client(_Base, SyncMethods):
         return self._transport.run(stored_flows.weights(self._session, name, names))
 
     def workspace(self, *, device: str | None = None, ttl: float | None = None) -> Workspace:
-        """Make a workspace, which expires after `ttl` idle seconds."""
+        """Make a workspace, which expires after `ttl` idle seconds. With none, it moves to the
+        service's state folder after an idle hour, or expires then if there is no such folder."""
         flow = workspace_flows.create(self._session, device or self._device, ttl)
         return Workspace(self._transport.run(flow), self._transport)
 
@@ -195,6 +196,10 @@ class Client(_Base, SyncMethods):
     def workspaces(self) -> list[dict[str, Any]]:
         """Describe the caller's workspaces, or for an admin everyone's."""
         return self._transport.run(workspace_flows.describe_all(self._session))
+
+    def delete_workspace(self, workspace_id: str) -> None:
+        """Delete a workspace and its checkpoint, even if it is lost, expired or on disk."""
+        self._transport.run(workspace_flows.delete(self._session, workspace_id))
 
     def close(self) -> None:
         self._transport.close()
@@ -306,6 +311,9 @@ class AsyncClient(_Base, AsyncMethods):
 
     async def workspaces(self) -> list[dict[str, Any]]:
         return await self._transport.run(workspace_flows.describe_all(self._session))
+
+    async def delete_workspace(self, workspace_id: str) -> None:
+        await self._transport.run(workspace_flows.delete(self._session, workspace_id))
 
     async def close(self) -> None:
         await self._transport.http.aclose()

@@ -69,6 +69,16 @@ def describe_all(session: Session) -> Flow[list[dict[str, Any]]]:
     return list(read_json((yield from session.send(Ask("GET", "/workspaces"))))["workspaces"])
 
 
+def delete(session: Session, workspace_id: str) -> Flow[None]:
+    ask = Ask("DELETE", f"/workspaces/{path_segment(workspace_id)}")
+    attempts = session.begin(ask)
+    try:
+        yield from session.send(ask, attempts)
+    except errors.WorkspaceGoneError:
+        if not attempts.may_have_run:
+            raise
+
+
 def _restoring(path: str, if_version: int | None = None) -> Ask:
     """A restore. It is never retried, since that might undo another caller's later change."""
     query = {} if if_version is None else {"if_version": if_version}

@@ -78,7 +78,14 @@ class Room:
         raise ProblemError("out_of_memory", detail)
 
     def fit(
-        self, subject: str, before: Ledger, after: Ledger, owner: str, reserved: int = 0
+        self,
+        subject: str,
+        before: Ledger,
+        after: Ledger,
+        owner: str,
+        reserved: int = 0,
+        *,
+        may_drop: bool = True,
     ) -> Ledger:
         """Drop the earlier versions that must go for an owner's change to fit.
 
@@ -99,6 +106,8 @@ class Room:
 
         if fits(after):
             return after
+        if not may_drop:
+            raise self._refusal(subject, owner, held_in(after))
         # The owner's own go first, and the oldest of those first.
         places = sorted(
             (self.owner_of(record) != owner, -age, record.name)

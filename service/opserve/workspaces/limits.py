@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from opserve.calls.turns import Turns
 from opserve.pool.base import Pool
+from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError
 from opserve.teams import Team
@@ -27,11 +28,19 @@ class Limits:
         pool, most = self._pool, self._most_workspaces
         tag = owner_tag(team.owner, pool.secret)
         while counted := await pool.claim_workspace(tag, workspace_id, most):
-            answers = await pool.ask_every_worker(jobs.Survey(tag), team.name)
-            living = {listed.identity.id for _, found in answers for listed in found}
+            living = {listed.identity.id for _, listed in await self._in_memory(team)}
             if living.issuperset(counted):
                 raise self._too_many()
             await pool.release_workspaces(tag, list(set(counted) - living))
+        # On Ray, a keeper that has restarted has forgotten the older ones.
+        reported = sum(w.usage.by_owner.get(tag, jobs.Held()).workspaces for w in pool.workers)
+        if reported >= most and len(await self._in_memory(team)) > most:
+            raise self._too_many()
+
+    async def _in_memory(self, team: Team) -> list[tuple[WorkerHandle, jobs.Listed]]:
+        survey = jobs.Survey(owner_tag(team.owner, self._pool.secret))
+        answers = await self._pool.ask_every_worker(survey, team.name)
+        return [(worker, listed) for worker, found in answers for listed in found]
 
     def _too_many(self) -> ProblemError:
         return ProblemError(
@@ -45,9 +54,7 @@ class Limits:
         if record.is_clean or (snapshot := record.parked or record.checkpoint) is None:
             return  # what a stop saved was within the limits, and lowering them takes nothing away
         await self.check_bytes(team, snapshot.bytes)
-        survey = jobs.Survey(owner_tag(team.owner, self._pool.secret))
-        answers = await self._pool.ask_every_worker(survey, team.name)
-        others = [(w, e) for w, found in answers for e in found if e.identity.id != record.id]
+        others = [pair for pair in await self._in_memory(team) if pair[1].identity.id != record.id]
         if len(others) >= self._most_workspaces:
             if not (movable := [pair for pair in others if not pair[1].identity.expires]):
                 raise self._too_many()

@@ -236,7 +236,11 @@ class WorkspaceRegistry:
     ) -> OpenWorkspace:
         self._check_can_save()
         async with self.open(workspace_id, caller, if_version, is_change=True) as space:
-            await self._disk.save(space.id, lambda n: space.ask(jobs.Checkpoint(space.access, n)))
+            await self._disk.save(
+                space.id,
+                caller.team.owner,
+                lambda room: space.ask(jobs.Checkpoint(space.access, room)),
+            )
         return space
 
     async def restore(

@@ -148,11 +148,13 @@ class SavedWorkspaces:
         reserved = [int(mark.stem) for mark in marks if mark.stem.isdecimal()]
         return max([self._bytes_of(record.id, record.files), *reserved])
 
-    def reserve(self, workspace_id: str, nbytes: int) -> Path:
-        """Make every front end count a workspace as this large, until this file is removed."""
-        mark = self._root / workspace_id / f"{nbytes}{_RESERVED}"
-        mark.touch()
-        return mark
+    def reserve(self, workspace_id: str, nbytes: int) -> None:
+        """Make every front end count a workspace as this large, until its next save ends."""
+        (self._root / workspace_id / f"{nbytes}{_RESERVED}").touch()
+
+    def release(self, workspace_id: str, nbytes: int) -> None:
+        with contextlib.suppress(OSError):
+            (self._root / workspace_id / f"{nbytes}{_RESERVED}").unlink()
 
     def _at_home(self, workspace_id: str, home: str) -> Record | None:
         """Read the record and check its home, with the lock held. None if it is unreadable."""

@@ -118,7 +118,10 @@ def test_workers_and_workspaces_outlive_the_keeper(cluster, fronts, blow):
     wait_until(can_count_again, 120, "a new keeper")
     assert not keeper.is_running()
     assert [ready_pids(front, 2) for front in fronts] == [pids, pids]
-    assert http.delete(path).status_code == 204
+    wait_until(lambda: http.post("/workspaces").status_code == 507, what="--max-workspaces")
+    held = {each["id"] for each in http.get("/workspaces").json()["workspaces"]}
+    assert path.removeprefix("/workspaces/") in held
+    assert [http.delete(f"/workspaces/{key}").status_code for key in held] == [204] * 4
 
 
 @pytest.mark.parametrize(
