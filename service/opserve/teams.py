@@ -35,6 +35,11 @@ class Team(NamedTuple):
 NO_TEAM = Team("", "")  # a caller with no key
 
 
+def owner_named(name: str) -> str:
+    """The `Team.owner` of a team in --keys-file."""
+    return f"team {name}"
+
+
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError('expected a size, such as "4GiB"')
@@ -98,7 +103,7 @@ def _read_file(path: Path) -> dict[bytes, Team]:
         if other := teams.get(digest):
             raise ValueError(f"the teams {quote(other.name)} and {quote(name)} have the same key")
         quota = None if entry.workspace_bytes is None else int(entry.workspace_bytes)
-        teams[digest] = Team(name, f"team {name}", quota, entry.admin)
+        teams[digest] = Team(name, owner_named(name), quota, entry.admin)
     if not teams:
         raise ValueError('expected a team, such as [search] with key = "..." on the next line')
     return teams

@@ -137,5 +137,14 @@ class CreateFields(Waiting):
     )
 
 
+class ReassignFields(Waiting):
+    old: str = Field(
+        min_length=1,
+        max_length=MAX_NAME,
+        description="An owner that /owners lists, a team's former name, op:NAME or workspace:ID.",
+    )
+    new: str = Field(max_length=MAX_NAME, description="A team that has a key.")
+
+
 class DeleteFields(Versioned):
     unless_checkpoint: bool = Field(False, description="Refuse if the workspace has a checkpoint.")

@@ -18,6 +18,7 @@ COMMANDS = {
     "rollback": "take a stored op back to an earlier version",
     "delete": "delete a stored op from a running service",
     "status": "show a running service's workers, stored ops, workspaces and teams",
+    "reassign": "give a departed team's stored ops and workspaces to another",
     "check": "compare your own kernel's outputs with an op's",
     "ops": "list the ops, or describe one",
     "source": "print a kernel's whole source",

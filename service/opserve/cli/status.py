@@ -38,7 +38,7 @@ def _cell(value: object) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _table(headings: Sequence[str], rows: Rows) -> str:
+def table(headings: Sequence[str], rows: Rows) -> str:
     cells = [[_cell(value) for value in row] for row in rows]
     if not cells:
         return f"no {headings[0]}s"
@@ -54,7 +54,7 @@ def _workers(workers: Iterable[Mapping[str, Any]]) -> str:
         quota = worker.get("max_workspace_bytes")
         held = quota and f"{_size(worker['workspace_bytes'])} of {_size(quota)}"
         rows.append([*map(worker.get, fields), held])
-    return _table(("worker", *fields[1:], "holding"), rows)
+    return table(("worker", *fields[1:], "holding"), rows)
 
 
 def _stored_ops(ops: Iterable[Mapping[str, Any]]) -> str:
@@ -63,7 +63,7 @@ def _stored_ops(ops: Iterable[Mapping[str, Any]]) -> str:
         if "version" in op:
             nbytes = sum(Spec(w["dtype"], tuple(w["shape"])).nbytes for w in op["weights"].values())
             rows.append([op["name"], op["version"], _size(nbytes), "yes" if op["batch"] else "no"])
-    return _table(("stored op", "version", "weights", "batched"), rows)
+    return table(("stored op", "version", "weights", "batched"), rows)
 
 
 def _workspaces(workspaces: Iterable[Mapping[str, Any]]) -> str:
@@ -73,7 +73,7 @@ def _workspaces(workspaces: Iterable[Mapping[str, Any]]) -> str:
         versions = each["version"], each.get("checkpoint_version")
         stored = f" ({_size(each['stored_bytes'])} stored)" if "stored_bytes" in each else ""
         rows.append([each["id"], each.get("team"), place, *versions, _size(each["bytes"]) + stored])
-    return _table(("workspace", "team", "device", "version", "checkpoint", "size"), rows)
+    return table(("workspace", "team", "device", "version", "checkpoint", "size"), rows)
 
 
 def _teams(metrics: str) -> str:
@@ -85,7 +85,7 @@ def _teams(metrics: str) -> str:
         [name, int(use["requests"]), f"{use['seconds']:.2f}", _size(use["workspace_bytes"])]
         for name, use in teams.items()
     ]
-    return _table(("team", "requests", "worker seconds", "holding"), rows)
+    return table(("team", "requests", "worker seconds", "holding"), rows)
 
 
 def run(arguments: argparse.Namespace) -> int:

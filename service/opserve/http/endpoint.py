@@ -13,6 +13,7 @@ from opserve.calls.prepare import CheckReply, Preparer
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.repeats import Repeats
 from opserve.memory import Arena, SharedMemory
+from opserve.owners import Owners
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
 from opserve.quota import Quota
@@ -42,6 +43,7 @@ class Service:
         self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings))
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
         self.holds = Holds(self.store, self.workspaces, pool)
+        self.owners = Owners(pool, teams, self.store, self.workspaces.homes)
         self.onnx_readers = OnnxReaders()
         self.repeats = Repeats()
         # Reserve some connections for health checks and for 429 replies.

@@ -82,9 +82,10 @@ def _components() -> dict[str, Schema]:
         "version": _WHOLE,
         "bytes": _WHOLE,
     }
-    saved = workspace | {"checkpoint_version": _WHOLE}
+    saved = workspace | {"checkpoint_version": _WHOLE, "expires": {"const": False}}
     described = saved | {"tensors": _map_of(_record(spec, *spec))}
     listed = saved | {"lost": {"type": "boolean"}, "team": _TEXT}
+    listed |= {"on_disk": {"const": True}, "stored_bytes": _WHOLE}
     return {
         "InputTensor": {"anyOf": [values, _record(spec | data, "data"), reference]},
         "OutputTensor": _record(spec | data, *spec, "data") | {"examples": [_TENSOR_EXAMPLE]},
@@ -209,6 +210,7 @@ def _workspace_paths() -> dict[str, Schema]:
     new = _content(_record(_fields(envelopes.CreateFields)), {"ttl": 600})
     upload = _record({"inputs": _map_of(_ref("InputTensor"))} | _fields(envelopes.Versioned))
     stored = _content(upload, {"inputs": {"w": [[0.5], [-1]]}}, arrow=True)
+    unless = {"name": "unless_checkpoint", "in": "query", "schema": {"type": "boolean"}}
     return {
         "/workspaces": {
             "post": operation("create_workspace", "Make a workspace.", new, described, status=201),
@@ -225,7 +227,8 @@ def _workspace_paths() -> dict[str, Schema]:
         "/workspaces/{id}": {
             "parameters": _in_path("id"),
             "get": operation("describe_workspace", "Describe a workspace.", None, described),
-            "delete": operation("delete_workspace", "Delete a workspace.", None, None, status=204),
+            "delete": operation("delete_workspace", "Delete a workspace.", None, None, status=204)
+            | {"parameters": [unless]},
         },
         "/workspaces/{id}/tensors": {
             "parameters": _in_path("id"),
@@ -239,6 +242,17 @@ def _workspace_paths() -> dict[str, Schema]:
             "delete": operation("delete_tensor", "Delete a tensor.", None, None, status=204),
         },
     }
+
+
+def _owner_paths() -> dict[str, Schema]:
+    owned = {kind: {"type": "array", "items": _TEXT} for kind in ("ops", "workspaces")}
+    owner = {"name": _TEXT, "has_key": {"type": "boolean"}, **owned}
+    listed = _content(_record({"owners": {"type": "array", "items": _record(owner, *owner)}}))
+    request = _record(_fields(envelopes.ReassignFields), "old", "new")
+    body, given = _content(request, {"old": "a", "new": "b"}), _content(_record(owned, *owned))
+    listing = _operation("list_owners", "admin", "List what each owner has.", None, listed)
+    giving = _operation("reassign", "admin", "Give what one owner has to a team.", body, given)
+    return {"/owners": {"get": listing}, "/owners/reassign": {"post": giving}}
 
 
 def openapi_document(app: FastAPI, ops: Registry, *, needs_key: bool) -> Schema:
@@ -255,6 +269,7 @@ def openapi_document(app: FastAPI, ops: Registry, *, needs_key: bool) -> Schema:
         },
         "/graph": {"post": _graph_operation(ops)},
         **_workspace_paths(),
+        **(_owner_paths() if needs_key else {}),
         **document["paths"],
     }
     _add_stored_paths(document["paths"], ops)

@@ -54,7 +54,7 @@ async def _description(space: OpenWorkspace) -> Reply:
     return await run_work(arena, lambda: Reply.of_json(space.description()), is_long=is_long)
 
 
-async def _given_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, Any]]:
+async def read_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, Any]]:
     """Read the fields of a request whose body is optional and holds no tensors."""
     sent = formats.request_format(exchange.header(b"content-type"))
     body = (await read_body(exchange, caller.arena)).view
@@ -68,7 +68,7 @@ async def _given_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, A
 
 
 async def create_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    fields = CreateFields.parse(await _given_fields(exchange, caller))
+    fields = CreateFields.parse(await read_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.create(fields.device, fields.ttl, caller)
     reply = Reply.of_json(space.description(), 201)
@@ -104,7 +104,7 @@ async def delete_workspace(service: Service, exchange: Exchange, caller: Caller)
 
 
 async def checkpoint_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    fields = Versioned.parse(await _given_fields(exchange, caller))
+    fields = Versioned.parse(await read_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.checkpoint(_id(exchange), caller, fields.if_version)
     _reserve_for_description(space.tensors, caller.arena)
@@ -112,7 +112,7 @@ async def checkpoint_workspace(service: Service, exchange: Exchange, caller: Cal
 
 
 async def restore_workspace(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    fields = Versioned.parse(await _given_fields(exchange, caller))
+    fields = Versioned.parse(await read_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.restore(_id(exchange), caller, fields.if_version)
     _reserve_for_description(space.tensors, caller.arena)

@@ -1,0 +1,28 @@
+"""The routes under /owners, which are for an admin."""
+
+from starlette.routing import Route
+
+from opserve.calls.caller import Caller
+from opserve.calls.deadlines import Deadline
+from opserve.calls.envelopes import ReassignFields, Waiting
+from opserve.http.endpoint import Service, route
+from opserve.http.exchange import Exchange, Reply
+from opserve.http.workspace_routes import read_fields
+
+
+async def list_owners(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    async with Deadline(Waiting.parse(exchange.query()).timeout):
+        return Reply.of_json({"owners": await service.owners.describe(caller.team)})
+
+
+async def reassign(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+    fields = ReassignFields.parse(await read_fields(exchange, caller))
+    async with Deadline(fields.timeout):
+        return Reply.of_json(await service.owners.reassign(fields.old, fields.new, caller.team))
+
+
+def routes(service: Service) -> list[Route]:
+    return [
+        route(service, "GET", "/owners", list_owners),
+        route(service, "POST", "/owners/reassign", reassign),
+    ]
