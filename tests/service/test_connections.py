@@ -10,6 +10,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 
@@ -229,6 +230,16 @@ def test_tls(start_server, tmp_path):
     with Client(server.url, verify=trusting) as ops:
         for factor in (2, 4):
             assert np.array_equal(ops.scale(x, scale=factor), factor * x)
+    front = psutil.Process(server.process.pid)
+    before = front.memory_info()
+    with (
+        raw_connection(server) as plain,
+        trusting.wrap_socket(plain, server_hostname="127.0.0.1") as waiting,
+    ):
+        waiting.sendall(large_call(1, 16 << 20))
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+        after = front.memory_info()  # which has no encrypted copy of the 64 MiB
+        assert (after.rss - after.shared) - (before.rss - before.shared) < 32 << 20
     unread = urllib.request.Request(f"{server.url}/ops/nothing", x.tobytes())
     with pytest.raises(urllib.error.HTTPError, match="404"):
         urllib.request.urlopen(unread, context=trusting)

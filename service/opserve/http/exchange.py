@@ -17,6 +17,7 @@ from opserve.teams import NO_TEAM
 from opserve_client.wire.message import JSON, Body
 
 MAX_QUERY_FIELDS = 1024
+_TLS_SLICE = 1 << 18
 
 
 class Reply(NamedTuple):
@@ -44,6 +45,11 @@ def _batches(pieces: Iterable[bytes | memoryview]) -> Iterator[list[bytes | memo
             yield batch
             batch, length = [], 0
     yield batch
+
+
+def _slices(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    for view in map(memoryview, pieces):
+        yield from (view[at : at + _TLS_SLICE] for at in range(0, len(view), _TLS_SLICE))
 
 
 class Exchange:
@@ -117,6 +123,8 @@ class Exchange:
         last = b""
         if length <= COPIED_BYTES:
             last = b"".join(pieces)
+        elif self.scope["scheme"] == "https":  # each write is encrypted into a copy
+            await self._stream(_batches(_slices(pieces)))
         else:  # generated pieces are sent one at a time, to bound memory
             await self._stream([pieces] if isinstance(pieces, list) else _batches(pieces))
         await send({"type": "http.response.body", "body": last})
