@@ -91,25 +91,35 @@ def test_a_read_does_not_queue_behind_another_and_a_change_does(pool, faults, ma
     assert pool.http.get(tensors).json()["version"] == 1
 
 
-@pytest.mark.parametrize("place", ["worker", "front end"])
-def test_a_workspace_does_not_expire_while_a_request_to_it_waits(
-    pool, pids, faults, begin, make_workspace, place
+def test_a_workspace_does_not_expire_while_a_request_waits_in_its_worker(
+    pool, pids, faults, begin, make_workspace
 ):
-    graph = tagged(f"waiting-{place[0]}")
-    if place == "worker":
-        assert pool.http.post("/graph", json=tagged("block")).is_success
-    else:  # a long graph is checked on a thread
-        graph["nodes"] += [node("relu", f"r{n}", x="out") for n in range(8)]
-    workspace = make_workspace(ttl=0.7)
-    if place == "worker":
-        faults.hold("block", *pids)
-        begin(tagged("block"))
-        faults.wait_for_start("block", 2)
-    else:
-        faults.hold("lower", pool.process.pid)
-    waiting = begin({**graph, "workspace": workspace})
-    time.sleep(1)
+    workspace, unused = make_workspace(ttl=600), make_workspace(ttl=600)
+    faults.hold("expiry", *pids)
+    wait_until(lambda: faults.calls("aged") >= 2)
+    faults.hold("block", *pids)
+    begin(tagged("block"))
+    faults.wait_for_start("block")
+    waiting = begin(tagged("waiting", workspace=workspace))
+    wait_until(lambda: pool.metric("opserve_queued_jobs") >= 2)
+    faults.release("expiry")
+    time.sleep(0.2)  # so the worker is due to look for expired workspaces
     faults.release("block")
+    assert outputs_of(waiting.result()) == {"out": [2, 4]}
+    wait_until(lambda: unused not in pool.http.get("/workspaces").text, what="the other's expiry")
+
+
+def test_a_workspace_does_not_expire_while_a_request_waits_in_the_front_end(
+    pool, pids, faults, begin, make_workspace
+):
+    graph = tagged("checked", workspace=make_workspace(ttl=600))
+    graph["nodes"] += [node("relu", f"r{n}", x="out") for n in range(8)]  # checked on a thread
+    faults.hold("lower", pool.process.pid)
+    waiting = begin(graph)
+    wait_until(lambda: pool.process.pid in faults.callers("lower"))
+    faults.hold("expiry", *pids)
+    wait_until(lambda: faults.calls("renewed"))
+    faults.release("expiry")
     faults.release("lower")
     assert outputs_of(waiting.result()) == {"out": [2, 4]}
 

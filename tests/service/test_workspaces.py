@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.pool.faults import Faults
 from tests.service.space import ADD_ONE, Space
 from tests.support.server import wait_until
 from tests.support.wire import (
@@ -117,14 +118,19 @@ def test_an_id_cannot_be_guessed_from_another(space):
         assert_problem(space.http.get(f"/workspaces/{guess}"), 404, "unknown_workspace")
 
 
-def test_quotas_and_expiry(start_server):
-    server = start_server("--max-workspace-bytes", 400, "--max-workspaces", 2, "--cpu-workers", 1)
-    kept, brief = Space(server), Space(server, ttl=1)
+def test_quotas_and_expiry(start_server, tmp_path):
+    faults, limits = Faults(tmp_path), ("--max-workspace-bytes", 400, "--max-workspaces", 2)
+    server = start_server(*limits, "--cpu-workers", 1, env=faults.environment)
+    kept, brief = Space(server, ttl=7200), Space(server, ttl=600)
     assert brief.put(w=[0] * 50).status_code == kept.put(w=[0] * 50).status_code == 200
     assert kept.put(w=[1] * 50).status_code == 200
     assert_problem(kept.step(keep={"v": "next"}), 507, "out_of_memory", "--max-workspace-bytes")
     assert_problem(server.http.post("/workspaces"), 507, "out_of_memory", "--max-workspaces")
     assert kept.values() == {"w": [1] * 50}
+    wait_until(lambda: server.metric("opserve_workspace_bytes") == 400)
+    faults.hold("expiry", server.workers()[0]["pid"])
+    wait_until(lambda: faults.calls("aged") == 2)
+    faults.release("expiry")
     wait_until(lambda: server.metric("opserve_workspace_bytes") == 200)
     assert_problem(server.http.get(brief.path), 404, "unknown_workspace")
     assert kept.step(keep={"v": "next"}).status_code == 200

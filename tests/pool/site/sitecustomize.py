@@ -61,6 +61,25 @@ def _pausing_after_commit(run):
     return pausing_run
 
 
+def _with_aging(expire):
+    """While "expiry" is held, each workspace ages by an hour, once, and none expires."""
+    aged = set()
+
+    def expire_or_age(runner, waiting):
+        if not (FOLDER / f"hold-expiry-{os.getpid()}").exists():
+            return expire(runner, waiting)
+        for workspace_id, workspace in runner.workspaces.by_id.items():
+            if workspace_id not in aged:
+                aged.add(workspace_id)
+                workspace.last_used -= 3600
+                _note("aged", workspace_id)
+            elif not workspace.is_overdue:
+                _note("renewed", workspace_id)
+        return None
+
+    return expire_or_age
+
+
 def _counted(function, journal):
     def counted(*arguments):
         _note(journal, "called")
@@ -92,6 +111,7 @@ def _on_event(event, arguments):
         _note("keys", os.environ.get("OPSERVE_API_KEYS") or "none")
         if runner := sys.modules.get("opserve.worker.runner"):
             runner.Runner.compute = _with_faults(runner.Runner.compute)
+            runner.Runner.expire_workspaces = _with_aging(runner.Runner.expire_workspaces)
             _count_calls("opserve.worker.executables", "lower")
             if seconds := os.environ.get("FAULTS_STUCK_SECONDS"):
                 sys.modules["opserve.worker.scheduler"].STUCK_SECONDS = float(seconds)
