@@ -152,6 +152,24 @@ def test_a_reply_is_really_compressed(server, coding):
     assert len(reply.content) == int(reply.headers[LENGTH]) + 8 * 9999
 
 
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(
+    ("accepted", "coding"),
+    [("gzip, deflate", None), ("gzip, identity;q=0", "gzip"), ("deflate, *;q=0", "deflate")],
+)
+def test_floats_that_hardly_shrink_are_compressed_only_on_demand(server, binary, accepted, coding):
+    x = np.random.default_rng(0).standard_normal(50_000, np.float32)
+    x[:2000] = 0  # so the start of the reply is no guide to the rest
+    wanted = [triton.InferRequestedOutput("out", binary)]
+    body, length = triton.InferenceServerClient.generate_request_body(inputs(x=x), wanted)
+    headers = {LENGTH: str(length), "Accept-Encoding": accepted}
+    reply = server.http.post("/v2/models/scale/infer", content=body, headers=headers)
+    assert reply.headers.get("content-encoding") == coding
+    json_length = int(reply.headers[LENGTH]) if binary else None
+    parsed = triton.InferenceServerClient.parse_response_body(reply.content, False, json_length)
+    assert_array_equal(parsed.as_numpy("out"), x)
+
+
 @pytest.mark.parametrize("axis", ["0,2", "1", "[]"])
 def test_the_replys_parameters_repeat_a_random_call(client, axis):
     sent = inputs(x=np.ones((9, 8, 7), np.float32))

@@ -1,7 +1,6 @@
 """The Open Inference Protocol under /v2, where each op is a model."""
 
 import functools
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +15,14 @@ from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.v2 import codec
+from opserve.http.v2.compression import allowed_coding
 from opserve.http.v2.models import Model
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import invalid
 from opserve.store.snapshot import plain_name
 from opserve.version import VERSION
-from opserve_client.wire.message import JSON, Body
+from opserve_client.wire.message import JSON
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import quote
 from opserve_kernels.ops.record import Op
@@ -31,7 +31,6 @@ HEADER_LENGTH = "inference-header-content-length"
 MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
 _LONG_BINARY = 1 << 22  # bytes, which may have to be copied to align them
 _LONG_TO_COMPRESS = 1 << 14
-_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 async def _read_request(exchange: Exchange, arena: Arena, op: Op) -> codec.Inference:
@@ -60,8 +59,7 @@ async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     request = await _read_request(exchange, arena, model.op)
     fields = OpFields.parse(request.fields)
     call = op_call(snapshot, model.op, request.tensors, fields, request.attrs)
-    qualities = formats.preferences(exchange.header(b"accept-encoding"))
-    coding = next((name for name in _WINDOW_BITS if qualities.get(name, 0) > 0), None)
+    coding = allowed_coding(exchange.header(b"accept-encoding"))
 
     def check_reply(specs: Mapping[str, Spec]) -> None:
         flat = [
@@ -79,16 +77,10 @@ async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     if json_length is not None:
         headers[HEADER_LENGTH] = str(json_length)
     if coding:
-        headers["content-encoding"] = coding
-        compress = functools.partial(_compress, reply, coding)
-        reply = await run_work(arena, compress, is_long=reply.length > _LONG_TO_COMPRESS)
+        compress = functools.partial(coding.compress, reply)
+        if compressed := await run_work(arena, compress, is_long=reply.length > _LONG_TO_COMPRESS):
+            reply, headers["content-encoding"] = compressed, coding.name
     return Reply(reply, JSON if json_length is None else "application/octet-stream", 200, headers)
-
-
-def _compress(body: Body, coding: str) -> Body:
-    compressor = zlib.compressobj(1, wbits=_WINDOW_BITS[coding])  # floats gain little from more
-    pieces = [*map(compressor.compress, body.pieces), compressor.flush()]
-    return Body(sum(map(len, pieces)), pieces)
 
 
 def infer_routes(service: Service) -> list[Route]:
