@@ -69,14 +69,14 @@ def test_with_no_keys_teams_data_from_an_earlier_release_is_refused(tmp_path, sa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["op", "workspace"])
+@pytest.mark.parametrize("kind", ["op", "shared op", "workspace"])
 def test_a_keyed_service_restarts_with_no_keys_only_by_consent(tmp_path, kind):
     with Server("--state-dir", tmp_path, env=KEYS) as server:
         if kind == "workspace":
             with Client(server.url, api_key="first") as ops:
                 ops.workspace()["w"] = [1]
         else:
-            store(server, "m", dense_graph())
+            store(server, "m", dense_graph(), params={"share": kind == "shared op"})
     assert "teams' data" in refusal([*SERVE, "--state-dir", tmp_path])
     with Server("--state-dir", tmp_path, "--allow-anonymous") as server:
         assert server.http.get("/ops/m").status_code == (404 if kind == "workspace" else 200)

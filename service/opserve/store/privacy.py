@@ -14,7 +14,11 @@ logger = logging.getLogger(__name__)
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _OWN_ENTRIES = {"format.json", "lock", "workspaces.lock", "ops", "workspaces", "damaged"}
 # The records in a state folder, and the field of each that is empty unless a team made it.
-_TEAM_FIELDS = {"ops/names/*.json": "maker", "workspaces/*/record.json": "team"}
+_TEAM_FIELDS = {
+    "ops/names/*.json": "maker",
+    "ops/holds/*.json": "maker",
+    "workspaces/*/record.json": "team",
+}
 
 
 def make_new_files_private() -> None:

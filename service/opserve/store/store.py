@@ -54,6 +54,8 @@ class Store:
         self._views: dict[Team, Snapshot] = {}
         self._needs: set[str] = set()
         self._is_shared = settings.ray_address is not None
+        self._may_hold_teams = settings.needs_keys or settings.allow_anonymous
+        self._is_barred = False  # it has no keys, and another front end has stored a team's op
         self._shelf: Shelf | None = None
         self._turn = asyncio.Lock()  # one thread at a time uses the shelf
         self._calls: Counter[str] = Counter()  # how many calls use each version, by its id
@@ -83,6 +85,8 @@ class Store:
 
     def view(self, team: Team) -> Snapshot:
         """What a team sees, as far as this front end has heard."""
+        if self._is_barred:
+            return self.builtin
         if team not in self._views:
             self._views[team] = Snapshot(self.builtin.ops, self.contents, team)
         return self._views[team]
@@ -94,6 +98,9 @@ class Store:
                 stamp = await asyncio.to_thread(self._shelf.read_stamp)
             if stamp != self.contents.stamp:
                 await self._in_turn(self._read_if_changed)
+        if self._is_barred:
+            detail = "the state folder holds teams' ops, and this front end has no API keys"
+            raise ProblemError("forbidden", detail)
 
     async def latest(self, team: Team) -> Snapshot:
         await self.refresh()
@@ -179,6 +186,8 @@ class Store:
     def _adopt(self, contents: Contents) -> None:
         if contents != self.contents:
             self.contents, self._needs, self._views = contents, contents.ledger.needs(), {}
+            makers = (kept.maker for kept in contents.ledger.kept())
+            self._is_barred = not self._may_hold_teams and any(makers)
         self._spawn(self._let_go_of_unused())
 
     def use(self, arena: Arena, ids: Collection[str]) -> None:

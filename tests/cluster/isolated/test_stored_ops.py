@@ -104,3 +104,13 @@ def test_a_version_that_is_pinned_through_one_front_end_is_kept_by_another(front
 def test_a_put_needs_the_state_folder(cluster, fronts):
     with front_end(cluster, *FLAGS) as without:
         assert_problem(put(without, "m", stamped_graph(1)), 422, "invalid_request", "--state-dir")
+
+
+def test_a_front_end_with_no_keys_cannot_reach_what_teams_store_later(cluster, fronts, state):
+    with front_end(cluster, *FLAGS, "--state-dir", state, env={"OPSERVE_API_KEYS": ""}) as keyless:
+        store(fronts[0], "theirs", stamped_graph(1))
+        for method, path in (("GET", "/ops/theirs/weights"), ("DELETE", "/ops/theirs")):
+            assert_problem(keyless.http.request(method, path), 403, "forbidden", "no API keys")
+        assert "theirs" not in keyless.http.get("/metrics").text
+        assert call(keyless, "gelu", x=1).status_code == 200
+        assert fronts[0].http.delete("/ops/theirs").status_code == 204
