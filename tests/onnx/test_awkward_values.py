@@ -148,3 +148,17 @@ def test_a_limit_that_clip_is_not_given_is_the_largest_finite_number(limits):
     text = f"g (float[3] x) => (float[3] y) {{ y = Clip(x{limits}) }}"
     model, inputs = parsed(text, one=np.float32(1)), {"x": np.float32([-np.inf, 0, np.inf])}
     assert_array_equal(Imported(model)(inputs)["y"], by_onnx_runtime(model, inputs)["y"])
+
+
+def test_large_angles_among_small_ones_in_a_fused_sum():
+    """Only some vectors take the path for large angles, and a row's last one is not whole."""
+    model = parsed(
+        """g (float[3, 100] x) => (float[] y) {
+            s = Sin(x) c = Cos(x) product = Mul(s, c) y = ReduceSum(product, second)
+        }""",
+        second=[1],
+    )
+    x = noise(3, 100)
+    x[0, 5], x[1, 99] = 1.7e9, -3e38
+    expected = np.sin(2 * x.astype(float)).sum(1, keepdims=True) / 2
+    assert_allclose(Imported(model)({"x": x}, "llvm")["y"], expected, atol=1e-5)

@@ -15,6 +15,7 @@ class Loops:
         self.row_start: list[str] = []
         self.phis: list[str] = []  # each has a value from %row and one from %turn.end
         self.turn = ["%position = add i64 %row.first, %i"]
+        self.block = "turn"  # the label of the turn's latest block
         self.row_end: list[str] = []
 
     def stream(self, number: int) -> str:

@@ -1,6 +1,7 @@
 """Render a kernel as vector LLVM IR, free of target intrinsics."""
 
 import itertools
+from collections.abc import Mapping
 
 from opserve_kernels.backends.llvm import bfloat16
 from opserve_kernels.backends.llvm.draws import render_draws
@@ -16,7 +17,7 @@ from opserve_kernels.backends.llvm.vectors import (
 )
 from opserve_kernels.dtypes import FLOATS, ITEM_BYTES
 from opserve_kernels.ir.formula.expr import Instruction
-from opserve_kernels.ir.formula.kernel import LANES, Body
+from opserve_kernels.ir.formula.kernel import LANES, Body, live_positions
 
 # Vectors. The hardware's own prefetching lags behind a loop with much arithmetic in it.
 PREFETCH_AHEAD = 32
@@ -74,6 +75,21 @@ def is_light(body: Body) -> bool:
     return is_plain and len(body.instructions) <= 16
 
 
+def _is_seldom(instruction: Instruction) -> bool:
+    return instruction.primitive == "select" and instruction.immediate == 1
+
+
+def _always_needed(body: Body) -> list[int]:
+    """The instructions, less those that only the rare choice of a `seldom` select needs."""
+    usual = [
+        each._replace(arguments=each.arguments[::2]) if _is_seldom(each) else each
+        for each in body.instructions
+    ]
+    leaves = (at for at, each in enumerate(usual) if not each.arguments)
+    terms = (reduction.term for reduction in body.reductions)
+    return live_positions(usual, [*body.results, *terms, *leaves])
+
+
 class _Function:
     """Its tensor operands, results and totals take the streams in order."""
 
@@ -81,7 +97,7 @@ class _Function:
         self.body = body
         self.conversions = bfloat16.conversions(body)
         self.loops = Loops()
-        self.values: list[str] = []
+        self.values: dict[int, str] = {}
 
     def count_before(self, number: int, *kinds: str) -> int:
         return sum(kinds.count(operand.kind) for operand in self.body.operands[:number])
@@ -122,10 +138,38 @@ class _Function:
             self.prefetch(f"{at}.at", f"{at}.ahead", dtype)
             self.loops.turn.append(f"{name} = load {vector_type(dtype)}, ptr {at}.at, align 1")
 
-    def instruction(self, instruction: Instruction) -> None:
-        primitive, dtype, sources, number = instruction
-        name = f"%v{len(self.values)}"
-        arguments = [self.values[i] for i in sources]
+    def rare_choice(self, at: int) -> str:
+        """Compute a `seldom` select's first choice, unless no lane of this turn takes it."""
+        _, dtype, (test, rare, usual), _ = self.body.instructions[at]
+        loops, values, name = self.loops, dict(self.values), f"rare{at}"
+        loops.turn += [
+            f"%{name}.lanes = bitcast {vector_type('bool')} {values[test]} to i{LANES}",
+            f"%{name}.any = icmp ne i{LANES} %{name}.lanes, 0",
+            f"br i1 %{name}.any, label %{name}, label %{name}.end",
+            f"{name}:",
+        ]
+        # The search stops at what is already computed, so an earlier rare choice is not repeated.
+        missing = [
+            each._replace(arguments=()) if place in values else each
+            for place, each in enumerate(self.body.instructions[:at])
+        ]
+        for place in live_positions(missing, [rare]):
+            if place not in values:
+                values[place] = self.instruction(f"%{name}.v{place}", place, values)
+        chosen = self.instruction(f"%{name}.chosen", at, values)
+        loops.turn += [
+            f"br label %{name}.end",
+            f"{name}.end:",
+            f"%v{at} = phi {vector_type(dtype)} [{chosen}, %{name}], "
+            f"[{values[usual]}, %{loops.block}]",
+        ]
+        loops.block = f"{name}.end"
+        return f"%v{at}"
+
+    def instruction(self, name: str, at: int, values: Mapping[int, str]) -> str:
+        """Returns the text that stands for its value."""
+        primitive, dtype, sources, number = instruction = self.body.instructions[at]
+        arguments = [values[i] for i in sources]
         source = self.body.instructions[sources[0]].dtype if sources else dtype
         if primitive == "constant":
             name = constant(instruction)
@@ -144,7 +188,7 @@ class _Function:
                 *arguments, t=vector_type(source), r=vector_type(dtype), m=mangled
             )
             self.loops.turn.append(f"{name} = {text}")
-        self.values.append(name)
+        return name
 
     def result(self, number: int, result: int) -> None:
         dtype = self.body.instructions[result].dtype
@@ -163,8 +207,11 @@ class _Function:
 
     def text(self) -> str:
         body = self.body
-        for instruction in body.instructions:
-            self.instruction(instruction)
+        for at in _always_needed(body):
+            if _is_seldom(body.instructions[at]):
+                self.values[at] = self.rare_choice(at)
+            else:
+                self.values[at] = self.instruction(f"%v{at}", at, self.values)
         streams = itertools.count(self.count_before(len(body.operands), "tensor"))
         for result in body.results:
             self.result(next(streams), result)

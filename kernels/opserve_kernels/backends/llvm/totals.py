@@ -73,7 +73,9 @@ def _mask_terms(loops: Loops, totals: Sequence[Total]) -> None:
         name, kind = total.name, vector_type(total.dtype)
         either = f"{kind} {total.term}, {kind} {total.neutral}"
         masking.append(f"{name}.masked = select {_FLAGS} %inside, {either}")
-        choices.append(f"{name}.term = phi {kind} [{total.term}, %turn], [{name}.masked, %ragged]")
+        choices.append(
+            f"{name}.term = phi {kind} [{total.term}, %{loops.block}], [{name}.masked, %ragged]"
+        )
     loops.turn += [
         "%left = sub i64 %columns, %i",
         f"%is.ragged = icmp ult i64 %left, {LANES}",

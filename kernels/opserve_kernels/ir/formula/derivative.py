@@ -1,6 +1,7 @@
 """Differentiate a formula, by running its primitives backwards."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, ParamSpec
 
@@ -25,8 +26,9 @@ def chained(upstream: Expr, slope: Expr) -> Expr:
     if slope.position in slope.tape.constants:
         return product
     with upstream.tape.for_extremes():
-        is_flat = slope.equals(0) & upstream.equals(upstream)
-        return select(upstream.equals(0) | is_flat, 0, product)
+        # One comparison decides, since combining two is much slower with AVX2.
+        lost = select(slope.equals(0), slope.constant(math.inf), 0)
+        return select(abs(upstream) <= lost, 0, product)
 
 
 # A comparison's place among select's arguments is skipped, like anything else that is no float.

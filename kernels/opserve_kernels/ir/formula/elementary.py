@@ -8,7 +8,7 @@ import math
 
 from opserve_kernels.ir.formula.coefficients import LOG
 from opserve_kernels.ir.formula.derivative import chained, unless_unused, with_derivatives
-from opserve_kernels.ir.formula.expr import Expr, fma, polynomial, select
+from opserve_kernels.ir.formula.expr import Expr, fma, polynomial, seldom, select
 from opserve_kernels.ir.formula.special import (
     EXPONENT_BIAS,
     FRACTION_BITS,
@@ -160,7 +160,7 @@ def _sine(x: Expr, half_turns: float) -> Expr:
         angle = angle - (whole - half_turns) * part
     angle = select((count & 1).equals(0), angle, -angle)
     with x.tape.for_extremes():
-        angle = select(abs(x) < 2.0**LEAST_EXPONENT, angle, _large_angle(x, half_turns))
+        angle = seldom(abs(x) >= 2.0**LEAST_EXPONENT, _large_angle(x, half_turns), angle)
     rest = angle.to(x.dtype)
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(_SIN_TERMS[x.dtype])]
     sine = rest * polynomial(rest * rest, series)

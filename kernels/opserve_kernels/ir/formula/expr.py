@@ -21,7 +21,7 @@ class Instruction(NamedTuple):
     primitive: str
     dtype: str  # of the result; comparisons give "bool"
     arguments: tuple[int, ...] = ()  # earlier instructions
-    immediate: int = 0  # which "operand", or a "constant"'s bits as a signed integer
+    immediate: int = 0  # which "operand", a "constant"'s bits, or 1 for a `seldom` "select"
 
 
 def constant_of(value: float, dtype: str) -> Instruction:
@@ -180,6 +180,12 @@ def select(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Ex
     dtype = next((v.dtype for v in (if_true, if_false) if isinstance(v, Expr)), "int32")
     choices = (condition.constant(value, dtype).position for value in (if_true, if_false))
     return condition.tape.record(Instruction("select", dtype, (condition.position, *choices)))
+
+
+def seldom(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    """A select whose first choice is costly and rare. A back end may skip what only that needs."""
+    arguments = (condition.position, if_true.position, if_false.position)
+    return condition.tape.record(Instruction("select", if_true.dtype, arguments, immediate=1))
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -5,7 +5,7 @@ import math
 from opserve_kernels.dtypes import FLOATS
 from opserve_kernels.ir.formula.derivative import chained, with_derivatives
 from opserve_kernels.ir.formula.elementary import with_sign_of
-from opserve_kernels.ir.formula.expr import Expr, select
+from opserve_kernels.ir.formula.expr import Expr, seldom, select
 from opserve_kernels.ir.formula.power import power
 from opserve_kernels.ir.formula.special import EXPONENT_BIAS, FRACTION_BITS, nearest_whole
 
@@ -56,13 +56,8 @@ def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
     return rest - nearest_whole(rest.to(WIDE) * inverse)[1] * modulus
 
 
-def _remainder_gradients(upstream: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
-    return [upstream, chained(upstream, (out - x) / y)]
-
-
-@with_derivatives(_remainder_gradients)
-def _float_remainder(x: Expr, y: Expr) -> Expr:
-    """Exact. In units of y's last bit x is m·2ᵍ, and 2ᵍ modulo y is found by squaring."""
+def _long_remainder(x: Expr, y: Expr) -> Expr:
+    """For |x| ≥ |y|. In units of y's last bit x is m·2ᵍ, and squaring finds 2ᵍ modulo y."""
     (digits, exponent), (modulus, least) = _digits_and_exponent(x), _digits_and_exponent(y)
     modulus = select(modulus.equals(0), 1, modulus)
     gap = select(exponent > least, exponent - least, 0)
@@ -75,7 +70,17 @@ def _float_remainder(x: Expr, y: Expr) -> Expr:
     rest = select(rest < 0, rest + modulus, rest).to(x.dtype)
     # The unit is applied in two factors, since it may be subnormal.
     scale = ((least + 1) << FRACTION_BITS[x.dtype]).to(x.reinterpret().dtype).reinterpret()
-    size = rest * 2.0 ** -FRACTION_BITS[x.dtype] * scale
+    return rest * 2.0 ** -FRACTION_BITS[x.dtype] * scale
+
+
+@with_derivatives(lambda g, out, x, y: [g, chained(g, (out - x) / y)])
+def _float_remainder(x: Expr, y: Expr) -> Expr:
+    """Exact. A quotient of under 26 bits has an exact product with each half of the divisor."""
+    dividend, divisor = abs(x).to(WIDE), abs(y).to(WIDE)
+    whole, high = (dividend / divisor).floor(), (divisor.reinterpret() >> 27 << 27).reinterpret()
+    rest = (dividend - whole * high) - whole * (divisor - high)
+    short = select(rest < 0, rest + divisor, rest).to(x.dtype)
+    size = seldom(whole >= 2.0**26, _long_remainder(x, y), short)
     size = select((abs(x) < math.inf) & (abs(y) > 0), size, math.nan)
     return with_sign_of(x, select(abs(x) < abs(y), abs(x), size))
 
