@@ -1,6 +1,7 @@
-"""Show a running service's workers, queues, stored ops and workspaces, and each team's use.
+"""Show a running service's workers, queues, stored ops and workspaces, each model's calls and
+latency, and each team's use.
 
-An admin's key shows every team's workspaces, and any other key its own.
+An admin's key shows every team's workspaces and private ops, and any other key its own.
 """
 
 import argparse
@@ -8,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ByteSize
 
@@ -76,9 +78,32 @@ def _workspaces(workspaces: Iterable[Mapping[str, Any]]) -> str:
     return table(("workspace", "team", "device", "version", "checkpoint", "size"), rows)
 
 
-def _teams(metrics: str) -> str:
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.1f} ms"
+
+
+def _models(metrics: Iterable[Metric]) -> str:
+    """A row for each current version, and for each kept one that has been called."""
+    uses: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for sample in (sample for family in metrics for sample in family.samples):
+        name, labels = sample.name.removeprefix("opserve_model_"), sample.labels
+        if name == "version":
+            uses.setdefault((labels["op"], f"{sample.value:.0f}"), defaultdict(float))
+        elif name != sample.name:
+            uses[labels["op"], labels["version"]][labels.get("le", name)] += sample.value
+    rows = []
+    for (op, version), use in sorted(uses.items(), key=lambda u: (u[0][0], u[0][1].zfill(20))):
+        calls, good, latency = int(use["calls_total"]), int(use["seconds_count"]), ["", ""]
+        if good:
+            bounds = (float(le) for le, n in use.items() if "_" not in le and n >= 0.95 * good)
+            latency = [_milliseconds(use["seconds_sum"] / good), _milliseconds(min(bounds))]
+        rows.append([op, version, calls, calls - good, *latency])
+    return table(("model", "version", "calls", "failed", "mean", "95% within"), rows)
+
+
+def _teams(metrics: Iterable[Metric]) -> str:
     teams: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for family in text_string_to_metric_families(metrics):
+    for family in metrics:
         for sample in family.samples if family.name.startswith("opserve_team_") else ():
             teams[sample.labels["team"]][family.name.removeprefix("opserve_team_")] = sample.value
     rows = [
@@ -90,11 +115,13 @@ def _teams(metrics: str) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     with remote.connect(arguments.url) as client:
+        metrics = list(text_string_to_metric_families(str(_get(client, "/metrics").body, "utf-8")))
         tables = [
             _workers(read_json(_get(client, "/workers"))["workers"]),
             _stored_ops(read_json(_get(client, "/ops"))["ops"]),
+            _models(metrics),
             _workspaces(client.workspaces()),
-            _teams(str(_get(client, "/metrics").body, "utf-8")),
+            _teams(metrics),
         ]
     print("\n\n".join(tables))
     return 0

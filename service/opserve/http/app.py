@@ -48,7 +48,7 @@ async def _no_such_route(request: Request, error: Exception) -> NoReturn:
 
 def create_app(service: Service) -> ASGIApp:
     """Build the app. Ops and graphs bypass FastAPI's middleware unless tracing is on."""
-    recorder, store = Recorder(Metrics(service.pool, service.memory, service.teams)), service.store
+    recorder, store = Recorder(Metrics(service)), service.store
     app = _fastapi_app(service, recorder)
     call_op, call_graph = (
         Gateway(route.app, service, recorder) for route in compute_routes.routes(service)

@@ -98,8 +98,9 @@ def router(service: Service, recorder: Recorder) -> APIRouter:
         )
 
     @routes.get("/metrics", response_class=PlainTextResponse)
-    async def read_metrics() -> PlainTextResponse:
+    async def read_metrics(request: Request) -> PlainTextResponse:
         """Metrics in Prometheus's text format."""
-        return PlainTextResponse(recorder.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+        text = recorder.metrics_text(Exchange.of(request.scope).team)
+        return PlainTextResponse(text, media_type=CONTENT_TYPE_LATEST)
 
     return routes

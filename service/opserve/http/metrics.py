@@ -1,85 +1,55 @@
 """Prometheus metrics. Every label comes from a bounded set, so the series are bounded too."""
 
-import functools
-import time
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import Counter, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
+from opserve.http.durations import Durations
+from opserve.http.endpoint import Service
 from opserve.http.exchange import Exchange
-from opserve.memory import SharedMemory
-from opserve.pool.base import Pool
-from opserve.teams import Teams
+from opserve.http.op_metrics import OpMetrics
+from opserve.teams import Team
 from opserve.workspaces.ids import owner_tag
 
-_BUCKETS = [0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
-_MOST_OP_LABELS = 1024  # since ops can be stored and deleted without end
 
+@dataclass
+class _Page(Collector):
+    families: Iterable[Metric]
 
-class _Durations:
-    """Histograms of durations. The library's are too slow, since each call updates six."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(_BUCKETS) + 1)
-        self.total = 0.0
-        self.created = time.time()
+    def collect(self) -> Iterable[Metric]:
+        return self.families
 
 
 class Metrics:
-    def __init__(self, pool: Pool, memory: SharedMemory, teams: Teams) -> None:
-        self._teams = teams
+    def __init__(self, service: Service) -> None:
+        self._teams, self._pool, self._memory = service.teams, service.pool, service.memory
+        self._ops = OpMetrics(service.store)
         self._team_requests: defaultdict[str, int] = defaultdict(int)
         self._batched_calls = 0
-        self._pool = pool
-        self._memory = memory
-        self._registry = registry = CollectorRegistry()
-        requests = Counter(
-            "opserve_requests", "Requests that ended.", ["route", "op", "status"], registry=registry
-        )
-        moved = Counter("opserve_body_bytes", "Bytes of bodies.", ["direction"], registry=registry)
-        self._requests = functools.cache(requests.labels)
-        self._op_labels = {""}
-        self._stages: defaultdict[str, _Durations] = defaultdict(_Durations)
+        self._stages: defaultdict[str, Durations] = defaultdict(Durations)
+        moved = Counter("opserve_body_bytes", "Bytes of bodies.", ["direction"], registry=None)
         self._bytes_in, self._bytes_out = moved.labels("in"), moved.labels("out")
-        ProcessCollector(registry=registry)
-        registry.register(self)
+        self._collectors = moved, ProcessCollector(registry=None)
 
     def record(self, exchange: Exchange, route: str, seconds: float) -> None:
-        if len(self._op_labels) < _MOST_OP_LABELS:
-            self._op_labels.add(exchange.op)
-        op = exchange.op if exchange.op in self._op_labels else "(other)"
-        self._requests(route, op, exchange.status).inc()
+        self._ops.record(exchange, route, seconds)
         self._team_requests[exchange.team.name] += 1
         self._batched_calls += exchange.batch > 1
         self._bytes_in.inc(exchange.bytes_in)
         self._bytes_out.inc(exchange.bytes_out)
         if "compute" in exchange.stages:
             for stage, duration in (("total", seconds), *exchange.stages.items()):
-                durations = self._stages[stage]
-                durations.counts[bisect_left(_BUCKETS, duration)] += 1
-                durations.total += duration
+                self._stages[stage].add(duration)
 
     def _histogram(self) -> Metric:
-        name, text = (
-            "opserve_request_seconds",
-            "Time in each stage of the calls that reached a worker.",
-        )
-        family = HistogramMetricFamily(name, text, labels=["stage"])
-        bounds = [*map(str, _BUCKETS), "+Inf"]
+        text = "Time in each stage of the calls that reached a worker."
+        family = HistogramMetricFamily("opserve_request_seconds", text, labels=["stage"])
         for stage, durations in self._stages.items():
-            buckets = zip(bounds, accumulate(durations.counts), strict=True)
-            family.add_metric([stage], list(buckets), durations.total)
-            family.add_sample(f"{name}_created", {"stage": stage}, durations.created)
+            durations.write_to(family, {"stage": stage})
         return family
 
     def _team_metrics(self) -> Iterator[Metric]:
@@ -101,7 +71,10 @@ class Metrics:
             sizes.add_metric([name], nbytes)
         yield from (requests, seconds, sizes)
 
-    def collect(self) -> Iterator[Metric]:
+    def _families(self, team: Team) -> Iterator[Metric]:
+        yield from self._ops.families(team)
+        for collector in self._collectors:
+            yield from collector.collect()
         yield self._histogram()
         yield from self._team_metrics()
         yield CounterMetricFamily("opserve_batched_calls", "Run in a batch.", self._batched_calls)
@@ -132,5 +105,5 @@ class Metrics:
                 gauge.add_metric([worker.id, worker.device], value)
         yield from (restarts, *gauges)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def text(self, team: Team) -> bytes:
+        return generate_latest(_Page(self._families(team)))

@@ -8,6 +8,7 @@ import time
 from opserve import logs
 from opserve.http.exchange import Exchange
 from opserve.http.metrics import Metrics
+from opserve.teams import Team
 
 BATCH, BATCH_SECONDS = 32, 0.05
 PROBES = {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
@@ -34,9 +35,9 @@ class Recorder:
             if route not in PROBES or exchange.status != 200:
                 _log(exchange, route, seconds)
 
-    def metrics_text(self) -> bytes:
+    def metrics_text(self, team: Team) -> bytes:
         self.flush()
-        return self._metrics.text()
+        return self._metrics.text(team)
 
 
 def _log(exchange: Exchange, route: str, seconds: float) -> None:
