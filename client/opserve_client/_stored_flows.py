@@ -58,10 +58,12 @@ def put(
 def rollback(session: Session, spelling: str) -> Flow[dict[str, Any]]:
     op_path(spelling)  # which refuses what is no name
     name, at, _ = spelling.partition("@")
+    if at:
+        return (yield from put(session, name, None, None, base=spelling))
     now = yield from describe(session, name)
     if "versions" not in now:
         raise invalid(f"{name}: expected a stored op, got one that has no versions")
-    base = spelling if at else (yield from _previous(session, now))
+    base = yield from _previous(session, now)
     return (yield from put(session, f"{name}@{now['version']}", None, None, base=base))
 
 

@@ -105,7 +105,8 @@ def test_replacing_an_op_under_load_fails_no_call_and_mixes_no_versions(pool):
     with ThreadPoolExecutor(4) as threads:
         callers = [threads.submit(keep_calling) for _ in range(4)]
         for stamp in range(2, last + 1):
-            answered = store(pool, "stamped", stamped_graph(stamp))["version"]
+            store(pool, "stamped", stamped_graph(stamp))
+            answered = stamp
     for caller in callers:
         caller.result()
     delete_all(pool)

@@ -13,10 +13,10 @@ CASES = int(os.environ.get("FUZZ_CASES", "3000")) // 5
 
 
 def seeds():
-    inner = {"op": "dense@1", "inputs": {"x": "x", "b": "b"}, "outputs": {"y": "h"}}
+    inner = {"op": "seed@1", "inputs": {"x": "x", "b": "b"}, "outputs": {"y": "h"}}
     noisy = node("dropout", "y", {"p": 0.5, "seed": 3}, x="h")
     scaled = node("scale", "y", {"scale": 2, "bias": 1}, x="h")
-    borrowed = {"b": {"op": "dense", "ref": "b"}}
+    borrowed = {"b": {"op": "seed", "ref": "b"}}
     return [
         dense_graph(inputs={"w": b64(W), "b": {"dtype": "float32", "data": B.tolist()}}),
         dense_graph(backward="y", outputs={"slope": "w@GRAD", "y": "y"}),
@@ -28,7 +28,7 @@ def seeds():
 @pytest.mark.slow
 @pytest.mark.timeout(240 + CASES // 4)
 def test_no_mutation_gets_a_500(clean):
-    store(clean, "dense", dense_graph())
+    store(clean, "seed", dense_graph())
     chance, stored = random.Random(0), 0
     x = {"inputs": {"x": X.tolist()}}
     for _ in range(CASES):

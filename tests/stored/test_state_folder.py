@@ -239,6 +239,11 @@ def test_a_full_disk_is_a_507_and_changes_nothing(start_server, tmp_path):
     assert outputs_of(call(server, "m@1", x=1))["by_a"] == [1, 1]
     wait_until(lambda: len(version_folders(state)) == 1)
 
+    for stamp in range(2, 7):  # the disk holds three of these
+        made = store(server, "m", stamped_graph(stamp, 7000))
+    assert made["versions"][-3:] == [4, 5, 6]
+    assert 3 not in made["versions"]
+
     with contextlib.suppress(OSError):
         (state / "filler").write_bytes(bytes(1 << 20))
     assert_problem(put(server, "m", stamped_graph(2)), 507, "out_of_memory", "disk")

@@ -49,6 +49,17 @@ def _attr_row(attr: AttrInfo) -> tuple[str, str]:
     return name, " ".join([attr.description, *notes, *["Required."] * attr.required])
 
 
+def _versions(info: StoredOpInfo) -> str:
+    facts = {
+        "version": info.version,
+        "fingerprint": info.fingerprint,
+        "kept versions": ", ".join(map(str, info.versions)),
+        "uses": ", ".join(info.uses),
+        "shared": "yes" if info.share else "no",
+    }
+    return "\n".join(f"{name}: {value}" for name, value in facts.items() if value)
+
+
 def _page(info: OpInfo) -> str:
     weights = info.weights if isinstance(info, StoredOpInfo) else {}
     inputs = [(i.name, ", ".join(i.dtypes) + "; optional" * i.optional) for i in info.inputs]
@@ -64,7 +75,7 @@ def _page(info: OpInfo) -> str:
     parts = [
         f"{info.name}: {info.summary}",
         textwrap.fill(info.formula, 100),
-        isinstance(info, StoredOpInfo) and f"version: {info.version}",
+        isinstance(info, StoredOpInfo) and _versions(info),
         inputs and f"inputs:\n{_table(inputs)}",
         info.attrs and f"attributes:\n{_table([_attr_row(attr) for attr in info.attrs])}",
         f"outputs: {', '.join(info.outputs)}",

@@ -101,7 +101,7 @@ def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:
     else:
         logger.error("a request failed", exc_info=error, extra={"request_id": exchange.request_id})
         problem = ProblemError("internal", "the log has the cause, under this request's id")
-    if exchange.op and not problem.detail.startswith(f"{exchange.op}: "):
+    if exchange.op and not problem.detail.startswith((f"{exchange.op}: ", f"{exchange.stored}: ")):
         problem.detail = f"{exchange.op}: {problem.detail}"
     return problem
 

@@ -1,7 +1,9 @@
 """Who may store, replace and delete an op, and what its record then says."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import Field
 
@@ -20,10 +22,12 @@ from opserve.store.records import (
 from opserve.store.sharing import can_see, check_can_share
 from opserve.store.shelf import Contents, Shelf
 from opserve.store.snapshot import Snapshot, check_is_current
-from opserve.store.store import Store
+from opserve.store.store import DiskFullError, Store
 from opserve.store.versions import Version
 from opserve.teams import Team
 from opserve_kernels.errors import quote
+
+T = TypeVar("T")
 
 MAX_DEPTH = 32  # of stored ops inside stored ops, since lowering them recurses
 
@@ -69,6 +73,29 @@ class Change:
         base = (await self.store.latest(self.team)).find_base(spelling)
         self.store.use(self.arena, base.needs)
         return await self._commit(base.id, base.inner, None, base)
+
+    async def write(self, folder: Path, nbytes: int, write: Callable[[], Awaitable[T]]) -> T:
+        """Fill a new version's folder. On a full disk, earlier versions may give way to it."""
+
+        def free(shelf: Shelf) -> Contents:
+            for file in folder.iterdir():
+                file.unlink()
+            lacking = max(1, nbytes - shutil.disk_usage(folder).free)
+            return shelf.change(lambda now: trim(now, lacking))
+
+        def trim(now: Ledger, lacking: int) -> Ledger:
+            room, old = self.store.room, now.records.get(self.name)
+            owner = room.owner_of(old) if old else self.team.owner
+            return room.free_disk(self.name, now, owner, lacking)
+
+        try:
+            return await write()
+        except DiskFullError:
+            before = self.store.contents.ledger.needs()
+            if before <= (await self.store.change(free, self.arena)).ledger.needs():
+                raise
+        await self.store.let_go_of_unused()
+        return await write()
 
     async def commit(
         self, folder: Path, inner: Sequence[Entry] = (), source: str | None = None

@@ -1,5 +1,6 @@
 """Store a graph, with the tensors that it reads as its weights."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -80,10 +81,12 @@ class GraphWriter:
         copied = await self._copy_references(snapshot, graph, given, fields, caller)
         uses = {name: snapshot.versions[key] for key, name in renamed.items()}
 
+        as_arrays = functools.partial(_as_arrays, snapshot, graph, {**given, **copied}, change)
+        weights = await run_work(arena, as_arrays, is_long=True)
+        nbytes = sum(array.nbytes for array in weights.values())
+        check_size(change.name, nbytes, store.settings.stored_bytes)
+
         def write(folder: Path) -> list[Entry]:
-            weights = _as_arrays(snapshot, graph, {**given, **copied}, change)
-            nbytes = sum(array.nbytes for array in weights.values())
-            check_size(change.name, nbytes, store.settings.stored_bytes)
             specs = {name: spec_of(array) for name, array in weights.items()}
             known = registry_with(store.builtin.ops, uses)
             op_of_graph(change.name, known, file, specs)  # raises if the graph is invalid
@@ -97,7 +100,8 @@ class GraphWriter:
 
         async with self._places.taken_by(caller.team.owner):
             folder = await store.new_folder(arena)
-            inner = await run_work(arena, lambda: write(folder), is_long=True)
+            writing = functools.partial(run_work, arena, lambda: write(folder), is_long=True)
+            inner = await change.write(folder, nbytes, writing)
             return await change.commit(folder, inner)
 
     async def _copy_references(

@@ -49,7 +49,8 @@ class OnnxReaders:
             buffer = next(b for b in change.arena.buffers if b.number == source.buffer)
             task = task._replace(upload=(buffer.descriptor, source.offset, length))
         async with self._places.taken_by(change.team.owner):
-            digest = await _run_reader(task)
+            nbytes = source.stat().st_size if isinstance(source, Path) else length
+            digest = await change.write(folder, nbytes, lambda: _run_reader(task))
             return await change.commit(folder, source=digest)
 
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:

@@ -5,8 +5,9 @@ another's part. The other half goes to whoever asks first.
 """
 
 import logging
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
 from opserve.problems import ProblemError
@@ -16,7 +17,10 @@ from opserve.teams import Teams
 
 logger = logging.getLogger(__name__)
 
-VERSION_BYTES = 4096  # counted for each kept version beyond its files, so that none is free
+# Counted for a version's record, so that none is free: for itself, and for each op inside it.
+VERSION_BYTES, INNER_BYTES = 4096, 512
+
+Place = tuple[str, int]  # a name, and an index among its earlier versions
 
 
 class Room:
@@ -46,7 +50,7 @@ class Room:
         held: Counter[str] = Counter()
         payers: dict[str, tuple[str, int]] = {}
         for user, kept in reversed(users):
-            held[owners[user.maker]] += VERSION_BYTES
+            held[owners[user.maker]] += VERSION_BYTES + INNER_BYTES * len(kept.inner)
             payers.update({key: (owners[user.maker], size) for key, size in kept.needs.items()})
         for kept in named:
             if kept.is_upload and kept.id in payers:
@@ -108,26 +112,24 @@ class Room:
             return after
         if not may_drop:
             raise self._refusal(subject, owner, held_in(after))
-        # The owner's own go first, and the oldest of those first.
-        places = sorted(
-            (self.owner_of(record) != owner, -age, record.name)
-            for record in after.records.values()
-            for age in range(len(record.earlier))
-        )
-        spared = [(name, -age) for _, age, name in places]
-        if not fits(least := _without(after, set(spared))):
+        # The owner's own go first.
+        places = sorted(_places(after), key=lambda at: self.owner_of(after.records[at[0]]) != owner)
+        if not fits(least := _without(after, places)):
             raise self._refusal(subject, owner, held_in(least))
-        dropped: set[tuple[str, int]] = set()
-        for place in spared:
-            dropped.add(place)
-            if fits(_without(after, dropped)):
-                break
-        for place in reversed(spared):  # some of those freed nothing
-            if place in dropped and fits(_without(after, dropped - {place})):
-                dropped.remove(place)
-        for name, age in sorted(dropped):
-            logger.info("%s makes room for %s", after.records[name].earlier[age].spelling, subject)
-        return _without(after, dropped)
+        return _dropping(subject, after, places, fits)
+
+    def free_disk(self, subject: str, ledger: Ledger, owner: str, nbytes: int) -> Ledger:
+        """Drop an owner's earlier versions to free this much of a full disk, or none if they
+        would not."""
+        most = self._bytes_of_ops(ledger).total() - nbytes
+
+        def fits(trimmed: Ledger) -> bool:
+            return self._bytes_of_ops(trimmed).total() <= most
+
+        places = [at for at in _places(ledger) if self.owner_of(ledger.records[at[0]]) == owner]
+        return (
+            _dropping(subject, ledger, places, fits) if fits(_without(ledger, places)) else ledger
+        )
 
     def _refusal(self, subject: str, owner: str, held: Counter[str]) -> ProblemError:
         limit = self._settings.stored_bytes
@@ -148,8 +150,28 @@ def _rest(unit: str) -> str:
     return f"the rest of --max-stored-{unit} is in use, or kept for the other teams"
 
 
-def _without(ledger: Ledger, dropped: set[tuple[str, int]]) -> Ledger:
-    """`dropped` has names, each with a place among its earlier versions."""
+def _places(ledger: Ledger) -> list[Place]:
+    """Of all the earlier versions, from the oldest."""
+    places = [(r.name, age) for r in ledger.records.values() for age in range(len(r.earlier))]
+    return sorted(places, key=lambda place: -place[1])
+
+
+def _dropping(
+    subject: str, ledger: Ledger, places: list[Place], fits: Callable[[Ledger], bool]
+) -> Ledger:
+    """Drop the first few of these versions. The ledger must fit without them all."""
+    count = bisect_left(range(len(places)), True, key=lambda n: fits(_without(ledger, places[:n])))
+    dropped = set(places[:count])
+    for place in reversed(places[:count]):  # some of those freed too little to matter
+        if fits(_without(ledger, dropped - {place})):
+            dropped.remove(place)
+    for name, age in sorted(dropped):
+        logger.info("%s is dropped for %s", ledger.records[name].earlier[age].spelling, subject)
+    return _without(ledger, dropped)
+
+
+def _without(ledger: Ledger, places: Iterable[Place]) -> Ledger:
+    dropped = set(places)
 
     def trimmed(record: Record) -> Record:
         earlier = [k for age, k in enumerate(record.earlier) if (record.name, age) not in dropped]

@@ -29,6 +29,10 @@ T = TypeVar("T")
 POLL_SECONDS = 1  # how often an idle front end checks for versions that another has replaced
 
 
+class DiskFullError(ProblemError):
+    pass
+
+
 @contextlib.contextmanager
 def disk_errors() -> Iterator[None]:
     try:
@@ -39,7 +43,7 @@ def disk_errors() -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             detail = f"the disk has no room for this op ({error.strerror}); nothing was changed"
-            raise ProblemError("out_of_memory", detail) from None
+            raise DiskFullError("out_of_memory", detail) from None
         logger.error("the stored ops' folder cannot be used: %s", error)
         detail = f"the stored ops' folder cannot be used just now: {error.strerror}"
         raise ProblemError("unavailable", detail) from None
@@ -188,7 +192,7 @@ class Store:
             self.contents, self._needs, self._views = contents, contents.ledger.needs(), {}
             makers = (kept.maker for kept in contents.ledger.kept())
             self._is_barred = not self._may_hold_teams and any(makers)
-        self._spawn(self._let_go_of_unused())
+        self._spawn(self.let_go_of_unused())
 
     def use(self, arena: Arena, ids: Collection[str]) -> None:
         """Keep some versions of the latest snapshot on disk until a call ends."""
@@ -199,12 +203,12 @@ class Store:
             for key in ended:
                 del self._calls[key]
             if not ended <= self._needs:
-                self._spawn(self._let_go_of_unused())
+                self._spawn(self.let_go_of_unused())
 
         self._calls.update(ids)
         arena.on_release(end)
 
-    async def _let_go_of_unused(self) -> None:
+    async def let_go_of_unused(self) -> None:
         async with self._turn:
             shelf = self._shelf
             if shelf and (unused := shelf.held - self._needs - self._calls.keys()):
