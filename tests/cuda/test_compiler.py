@@ -152,8 +152,11 @@ def test_a_cache_that_cannot_be_written_costs_only_time(compiled, tmp_path):
     assert len(compiled) == 2
 
 
-def test_the_cache_keeps_only_its_newest_files(compiled, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "CACHED_FILES", 2)
+@pytest.mark.parametrize("limit", ["CACHED_FILES", "CACHED_BYTES"])
+def test_the_cache_keeps_only_its_newest_files(compiled, tmp_path, monkeypatch, limit):
+    size = len(compiler.compile_source(TINY, "sm_90", "CUBIN"))
+    compiled.clear()
+    monkeypatch.setattr(compiler, limit, 2 if limit == "CACHED_FILES" else 5 * size // 2)
     (tmp_path / "mine.kernel").write_text("not the cache's")
     sources = [TINY.replace("= 1", f"= {number}") for number in range(4)]
     for source in sources:

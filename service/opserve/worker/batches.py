@@ -26,6 +26,7 @@ WANTS_BEFORE_PLANNING = 3
 # Every call waits for all of its batch, so the calls' estimates may add up to no more than this.
 _MOST_SECONDS = 2.0
 _REMEMBERED_FAMILIES = 1024
+_USUAL_STRUCTURE = 4096  # bytes. A family with a longer one counts as several.
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Batcher:
             return None  # cuBLAS chooses its order of summation by the number of rows
         key, own = first.job.rows[:2], _rows_of(first)
         if (family := self._families.get(key)) is None:
-            self._families.put(key, family := _Family(*key))
+            self._families.put(key, family := _Family(*key), 1 + len(key[0]) // _USUAL_STRUCTURE)
         most_rows = min(family.most_rows, int(_MOST_SECONDS / first.cost * own))
         alike = (task for task in company if family.may_agree(own, _rows_of(task)))
         tasks = [first, *islice(alike, most_rows)]

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from opserve_kernels.errors import BackendError
 
-CACHED_FILES = 2048
+CACHED_FILES, CACHED_BYTES = 2048, 256 << 20
 OPTIONS = ("--fmad=false", "--ftz=false", "--std=c++17")
 INSTALL_HINT = "install opserve's `gpu` extra, or `gpu-cuda13` for CUDA 13"
 
@@ -91,6 +91,8 @@ def _store(path: Path, contents: bytes) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".kernel", delete=False) as partial:
         partial.write(contents)
     Path(partial.name).replace(path)
-    by_age = sorted(path.parent.glob("*.kernel"), key=lambda file: file.stat().st_mtime_ns)
-    for old in by_age[:-CACHED_FILES]:
-        old.unlink()
+    stats, room = {file: file.stat() for file in path.parent.glob("*.kernel")}, CACHED_BYTES
+    for newer, file in enumerate(sorted(stats, key=lambda file: -stats[file].st_mtime_ns)):
+        room -= stats[file].st_size
+        if room < 0 or newer >= CACHED_FILES:
+            file.unlink()
