@@ -1,6 +1,7 @@
 """Each model's version, calls and latency, in /metrics and `opserve status`, for who may see it."""
 
 import re
+import sys
 import time
 from types import SimpleNamespace
 
@@ -115,14 +116,22 @@ def test_a_team_learns_nothing_of_anothers_private_op(teams, status):
     assert samples(teams.blue, "model_calls_total", "secret") == {}
 
 
+WITH_FEW_LABELS = """
+import sys, opserve.cli.main, opserve.http.op_metrics
+opserve.http.op_metrics.MOST_OP_LABELS = 8
+sys.exit(opserve.cli.main.main(sys.argv[sys.argv.index("serve") :]))
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_ops_that_come_and_go_use_up_no_labels(teams):
-    for number in range(600):
-        put(teams.red, f"brief{number}")
-        teams.red.delete(f"/ops/brief{number}").raise_for_status()
-    put(teams.blue, "lasting")
-    teams.blue.post("/ops/lasting", json=CALL).raise_for_status()
-    assert samples(teams.blue, "requests_total", "lasting")["/ops/{name}", "200"] == 1
-    assert samples(teams.admin, "requests_total", "brief0") == {}
-    assert samples(teams.admin, "requests_total", "(other)")["/ops/{name}", "204"] > 400
+def test_ops_that_come_and_go_use_up_no_labels(start_server):
+    client = start_server(prefix=[sys.executable, "-c", WITH_FEW_LABELS]).http
+    for number in range(20):
+        put(client, f"brief{number}")
+        client.delete(f"/ops/brief{number}").raise_for_status()
+    put(client, "lasting")
+    client.post("/ops/lasting", json=CALL).raise_for_status()
+    assert samples(client, "requests_total", "lasting")["/ops/{name}", "200"] == 1
+    deletes = re.findall(r'op="(.*?)",.*status="204"} (\d+)', client.get("/metrics").text)
+    assert len(deletes) <= 8
+    assert sum(int(count) for _, count in deletes) == 20

@@ -19,6 +19,7 @@ import safetensors.numpy
 from bench import crashes
 from opserve.workspaces.saved import SavedWorkspaces
 from opserve_client import Client, OpserveError, WorkspaceGoneError
+from tests.stored.faults import StateFaults
 from tests.stored.support import outputs_of
 from tests.support.server import OPSERVE, ROOT, Server, clean_environment, wait_until
 from tests.support.wire import assert_problem
@@ -156,10 +157,11 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
         kept["w"] = [1]
     with serving(tmp_path) as server, client(server) as ops:
         ops.open_workspace(kept.id)["w"] = [2]
-        unsaved, brief, _ = ops.workspace(), ops.workspace(ttl=2), ops.workspace(ttl=2)
+        unsaved, brief, _ = ops.workspace(), ops.workspace(ttl=600), ops.workspace(ttl=600)
         brief.checkpoint()
         server.process.kill()
-    with serving(tmp_path) as server, client(server) as ops:
+    faults = StateFaults(tmp_path / "faults")
+    with serving(tmp_path, env=KEYS | faults.environment) as server, client(server) as ops:
         lost = server.http.get(f"/workspaces/{kept.id}")
         assert (lost.status_code, lost.json()["checkpoint_version"]) == (410, 1)
         lost = server.http.get(f"/workspaces/{unsaved.id}")
@@ -167,6 +169,7 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
         assert ops.open_workspace(kept.id, restore=True)["w"] == [1]
         assert server.http.delete(f"/workspaces/{deleted.id}").status_code == 204
         assert server.http.delete(f"/workspaces/{unsaved.id}").status_code == 410
+        faults.pass_an_hour()
         server.wait_for_log(f"{brief.id} has expired")
         left = {kept.id, brief.id}
         wait_until(lambda: set(os.listdir(tmp_path / "workspaces")) == left, what="expiry")
@@ -176,18 +179,21 @@ def test_after_a_kill_even_a_cleanly_saved_workspace_waits_for_a_restore(tmp_pat
 @pytest.mark.slow
 def test_a_workspace_that_no_longer_fits_stays_on_disk(tmp_path):
     with serving(tmp_path) as server, client(server) as ops:
-        space, restored, unwanted = spaces = [ops.workspace(ttl=3) for _ in range(3)]
+        space, restored, unwanted = spaces = [ops.workspace(ttl=5400) for _ in range(3)]
         for each in spaces:
             each["w"] = np.ones(1000, np.float32)
-    with serving(tmp_path, "--max-workspace-bytes", 100) as server:
+    faults = StateFaults(tmp_path / "faults")
+    with serving(tmp_path, "--max-workspace-bytes", 100, env=KEYS | faults.environment) as server:
 
         def ask():
             assert_problem(server.http.get(f"/workspaces/{space.id}"), 507, "out_of_memory")
             reply = server.http.post(f"/workspaces/{restored.id}/restore")
             assert_problem(reply, 507, "out_of_memory")
-            return f"{unwanted.id} has expired" in server.log
 
-        wait_until(ask, what="the expiry of the one that nobody asks for")
+        for _ in range(2):
+            ask()
+            faults.pass_an_hour()
+        server.wait_for_log(f"{unwanted.id} has expired")
         ask()
         server.wait_for_log("stays on disk")
     with serving(tmp_path) as server, client(server) as ops:

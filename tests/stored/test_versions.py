@@ -11,6 +11,7 @@ from opserve.store import numbers
 from opserve_client import Client, Graph, InvalidRequestError
 from tests.cluster.helpers import opserve as opserve_process
 from tests.service.space import Space
+from tests.stored.faults import StateFaults
 from tests.stored.support import (
     W,
     X,
@@ -229,11 +230,14 @@ def test_a_workspace_that_does_not_exist_keeps_nothing(served, state):
 
 
 @pytest.mark.slow
-def test_a_workspace_that_expires_lets_go(start_server):
-    server = start_server("--keep-versions", 1)
+def test_a_workspace_that_expires_lets_go(start_server, tmp_path):
+    faults = StateFaults(tmp_path)
+    server = start_server("--keep-versions", 1, env=faults.environment)
     stamps(server, "m", 1)
-    assert run_in(Space(server, ttl=3), "m@1") == 1
+    assert run_in(Space(server, ttl=600), "m@1") == 1
     stamps(server, "m", 2)
+    assert stamp_of(server, "m@1") == 1
+    faults.pass_an_hour()
     wait_until(lambda: stamp_of(server, "m@1") == 409)
 
 
