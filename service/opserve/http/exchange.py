@@ -48,7 +48,7 @@ def _batches(pieces: Iterable[bytes | memoryview]) -> Iterator[list[bytes | memo
 
 
 def _slices(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
-    for view in map(memoryview, pieces):
+    for view in (memoryview(piece) for piece in pieces):
         yield from (view[at : at + _TLS_SLICE] for at in range(0, len(view), _TLS_SLICE))
 
 
