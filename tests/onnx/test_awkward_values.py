@@ -162,3 +162,39 @@ def test_large_angles_among_small_ones_in_a_fused_sum():
     x[0, 5], x[1, 99] = 1.7e9, -3e38
     expected = np.sin(2 * x.astype(float)).sum(1, keepdims=True) / 2
     assert_allclose(Imported(model)({"x": x}, "llvm")["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "in_pytorch"),
+    [
+        ("y = LeakyRelu<alpha=0.25>(x)", [0, 1], [0.25, 1]),
+        ("y = HardSigmoid<alpha=0.25>(x)", [-2, 0, 2], [0, 0.25, 0]),
+        ("y = MaxPool<kernel_shape=[2], pads=[1, 0]>(x)", [[[1, 1, 1, 2]]], [[[2, 1, 0, 1]]]),
+    ],
+)
+def test_a_gradient_at_a_corner_is_pytorchs(body, x, in_pytorch):
+    assert_array_equal(gradient(body, x=np.float32(x)), in_pytorch)
+
+
+def test_a_shape_may_be_scaled_by_a_float_initializer():
+    model = parsed(
+        """g (float[n] x) => (float[] y) {
+            shape = Shape(x) real = CastLike(shape, w) half = Mul(real, factor)
+            end = Cast<to=7>(half) first = Slice(x, start, end) y = Mul(first, w)
+        }""",
+        factor=np.float32([0.5]),
+        start=[0],
+        w=np.float32([3]),
+    )
+    imported = Imported(model)
+    assert list(imported.weights) == ["w"]
+    for inputs in {"x": noise(6)}, {"x": noise(9)}:
+        assert_close(imported(inputs), by_onnx_runtime(model, inputs))
+
+
+@pytest.mark.parametrize("name", ["None", "unk", "-1"])
+def test_sizes_with_a_placeholder_for_a_name_need_not_be_equal(name):
+    model, inputs = parsed("g (float[a, b] x) => (float[] y) { y = Neg(x) }"), {"x": noise(1, 3)}
+    for size in model.graph.input[0].type.tensor_type.shape.dim:
+        size.dim_param = name
+    assert_close(Imported(model)(inputs), by_onnx_runtime(model, inputs))

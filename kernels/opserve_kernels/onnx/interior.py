@@ -44,7 +44,7 @@ def interior_of(model: Model) -> Interior:
     for name, original in _copies(model):
         slots[name] = Slot(slots[original].spec, name, original, None, hint(name), original)
     for name, values in model.constants.items():
-        if name in model.initializers and model.dtypes[name] in FLOATS:
+        if name in model.initializers and model.dtypes[name] in FLOATS and not values.ndim:
             slots[name] = Slot(Spec(model.dtypes[name], ()), name, None, float(values))
     statistics = (
         name for node in filter(trains_statistics, model.nodes) for name in node.inputs[3:]

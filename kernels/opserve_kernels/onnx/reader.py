@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from opserve_kernels.dtypes import EVERY_DTYPE
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.onnx import limits
+from opserve_kernels.onnx.folding import SMALL
 from opserve_kernels.onnx.model import Model, Node, producers
 from opserve_kernels.onnx.operators import OPERATORS
 from opserve_kernels.onnx.schema import OPSETS, Schema, schema_of
@@ -63,6 +64,7 @@ def read(file: Proto) -> Model:
         except OpError as error:
             raise OpError(f"{node.label}: {error}") from None
     _add_outputs(model, graph)
+    _fix_what_decides_shapes(model, graph)
     named = {*model.inputs, *model.defaulted, *model.outputs}
     for port in (*graph.output, *graph.input):
         if port.name in named and (shape := declared_type(port)[1]) is not None:
@@ -159,6 +161,19 @@ def _add_tensors(model: Model, graph: Proto) -> None:
                 f"{quote(name)}: expected at most {limits.MAX_CONSTANT_BYTES} bytes of constants "
                 f"that are not weights, got {spec.dtype} {list(spec.shape)} among them"
             )
+
+
+def _fix_what_decides_shapes(model: Model, graph: Proto) -> None:
+    """Small floats that a shape depends on, such as a factor, are constants and not weights."""
+    deciding: set[str] = set()
+    for node in reversed(model.nodes):
+        deciding.update(node.known.values())
+        if node.operator.reads_values and not deciding.isdisjoint(node.outputs):
+            # CastLike reads only the dtype of its second input.
+            deciding.update(node.inputs[:1] if node.operator.name == "CastLike" else node.reads)
+    for name, tensor, _ in tensors_in(graph) if deciding & model.weights.keys() else ():
+        if name in deciding and name in model.weights and model.weights[name].size <= SMALL:
+            model.constants[name] = values_of(name, tensor, model.weights.pop(name))
 
 
 def _schema(node: Node, model: Model) -> Schema:

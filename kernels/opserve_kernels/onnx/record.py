@@ -12,7 +12,6 @@ from opserve_kernels.onnx.interior import interior_of, taking, trains_statistics
 from opserve_kernels.onnx.lowering import Lowering, check_shapes
 from opserve_kernels.onnx.model import Model, Node
 from opserve_kernels.onnx.reader import read
-from opserve_kernels.onnx.samples import example_call
 from opserve_kernels.onnx.simplify import is_random, simplify
 from opserve_kernels.onnx.wire import parse
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
@@ -69,7 +68,7 @@ def model_op(name: str, definition: bytes) -> Op:
         },
         outputs=tuple(original.outputs),
         attrs=ModelAttrs if has_modes else Attrs,
-        example=example_call(model),
+        example={},
         lowering=lowering,
         bound=bound,
         gradient_bound=bound,

@@ -1,11 +1,8 @@
-"""Lower a model at sample sizes, to find a file's faults early and to make an example call."""
+"""Lower a model at sample sizes, to find a file's faults early."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from opserve_kernels.dtypes import INDICES, Spec
+from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.ir.builder import AnyBuilder, Builder
 from opserve_kernels.ir.tensor import check_indexable
@@ -13,7 +10,6 @@ from opserve_kernels.onnx.lowering import Lowering
 from opserve_kernels.onnx.model import FileError, Model
 
 _SIZES = (2, 1, 32)  # each stands in turn for every free size
-_EXAMPLE_ELEMENTS = 1024
 
 
 def _samples(model: Model) -> Iterator[dict[str, Spec]]:
@@ -60,18 +56,3 @@ def try_out(model: Model) -> None:
         failures.append(failure)
     if failures:
         raise OpError(str(failures[0]))
-
-
-def example_call(model: Model) -> dict[str, Any]:
-    """An example call, if the model takes tiny inputs. Integers are 0, which is a valid index."""
-    for inputs in _samples(model):
-        # Even an empty tensor takes a list for each element of its leading axes.
-        sizes = (Spec("bool", tuple(size or 1 for size in s.shape)).size for s in inputs.values())
-        if sum(sizes) <= _EXAMPLE_ELEMENTS and not _failure(model, inputs):
-            return {
-                name: np.full(
-                    shape, True if dtype == "bool" else int(dtype not in INDICES)
-                ).tolist()
-                for name, (dtype, shape) in inputs.items()
-            }
-    return {}

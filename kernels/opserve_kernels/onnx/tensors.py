@@ -11,6 +11,8 @@ from opserve_kernels.onnx.wire import Proto
 
 DeclaredShape = tuple[int | str, ...]
 UNNAMED = "?"  # a free size that is tied to no other
+# What converters write for such a size.
+_PLACEHOLDERS = ("", "*", "-1", "dynamic", "none", "null", "unk", "unknown")
 
 _OUR_NAMES = {"float": "float32", "double": "float64"}
 _DTYPES = {number: name.lower() for name, number in TensorProto.DataType.items()}
@@ -73,6 +75,10 @@ def values_of(name: str, tensor: Proto, spec: Spec) -> HostArray:
     return values.reshape(spec.shape)
 
 
+def _free_size(name: str) -> str:
+    return UNNAMED if name.lower() in _PLACEHOLDERS else name
+
+
 def declared_type(port: Proto) -> tuple[str, DeclaredShape | None]:
     """The dtype of a graph's input or output, and its shape if the file gives one."""
     kind = port.type.WhichOneof("value") or "tensor_type"
@@ -86,7 +92,7 @@ def declared_type(port: Proto) -> tuple[str, DeclaredShape | None]:
     return dtype_of(tensor.elem_type), tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else checked_name(size.dim_param) or UNNAMED
+        else _free_size(checked_name(size.dim_param))
         for size in tensor.shape.dim
     )
 

@@ -27,7 +27,8 @@ GELUS = {
 
 
 def _unit_clip(x: Expr) -> Expr:
-    return select(x < 0, 0, select(x > 1, 1, x))
+    """Its gradient at either limit is 0, as in PyTorch."""
+    return select(x <= 0, 0, select(x >= 1, 1, x))
 
 
 @with_derivatives(lambda g, out, x: [chained(g, elementary.sigmoid(x))])

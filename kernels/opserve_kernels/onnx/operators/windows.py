@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from opserve_kernels.dtypes import working_dtype
 from opserve_kernels.errors import OpError, quote
-from opserve_kernels.ir.formula.expr import Expr
+from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.formula.kernel import neutral
 from opserve_kernels.ir.tensor import Tensor, check_indexable
 from opserve_kernels.onnx.context import Context, expect_rank
@@ -127,6 +127,10 @@ def conv(
     return c.apply(add, out, builder.reshape(bias, (outputs, *[1] * len(sides))), dtype=x.dtype)
 
 
+def _if_first(upstream: Expr, place: Expr, first: Expr) -> Expr:
+    return select(place.equals(first), upstream, 0)
+
+
 @operator("MaxPool")
 def max_pool(
     c: Context,
@@ -140,7 +144,17 @@ def max_pool(
     builder, sides = c.builder, _sides(x, kernel_shape, auto_pad, **attrs)
     windows, within = _windows(c, x, sides, neutral("max", x.dtype)), range(2, x.rank)
     peaks = builder.reduce("max", windows, within)
-    out = _pooled(c, builder.convert(peaks, x.dtype), len(sides))
+
+    def to_the_first_peak(upstream: Tensor) -> list[Tensor]:
+        """That is the element which the indices name, and the one that PyTorch chooses."""
+        sizes = [side.size for side in sides]
+        order = builder.reshape(builder.positions(math.prod(sizes)), (*sizes, *[1] * len(sides)))
+        found = builder.map(place_if_peak, windows, peaks, order, dtype="int64")
+        first = builder.reduce("min", found, within)
+        return [builder.map(_if_first, upstream, order, first, shape=windows.shape)]
+
+    chosen = builder.with_gradients(peaks, [windows], to_the_first_peak)
+    out = _pooled(c, builder.convert(chosen, x.dtype), len(sides))
     if len(c.node.outputs) == 1:
         return [out]
     every = builder.positions(x.size)
