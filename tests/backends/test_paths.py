@@ -62,7 +62,8 @@ def paths_of(*arguments):
 
 def assert_reached(paths, but=()):
     assert len(paths) > 100
-    assert [path for path, is_it in paths.items() if not (is_it or path.startswith(but))] == []
+    missed = [path for path, is_it in paths.items() if not (is_it or path.startswith(but))]
+    assert not missed, "add cases that reach these:\n" + "\n".join(missed)
 
 
 def test_a_few_cases_of_each_family():
@@ -70,6 +71,7 @@ def test_a_few_cases_of_each_family():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(0 if "PATH_CASES" in os.environ else 600)
 def test_llvm_takes_every_path_to_the_right_answer():
     paths = paths_of(PRODUCTS // 8, "--products", PRODUCTS, "--reach")
     # Only a CPU with 32 registers has the tile that fetches ahead.

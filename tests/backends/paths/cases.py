@@ -7,7 +7,7 @@ import numpy as np
 
 from opserve_kernels.backends.numpy.passes import draw_block
 from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS, INDICES, NUMBERS, NUMPY_DTYPES
-from opserve_kernels.ir.formula.expr import identity, select
+from opserve_kernels.ir.formula.expr import identity, seldom, select
 from opserve_kernels.ir.formula.philox import Draws
 from opserve_kernels.local import run_on
 from opserve_kernels.ops.registry import builtin_ops
@@ -28,6 +28,10 @@ def _add(a, b):
 
 def _excess(a, b):
     return select(a > b.to(a.dtype), a - b.to(a.dtype), 0)
+
+
+def _seldom_added(a, b):
+    return seldom(a.equals(3), a + seldom(b > 0, b * 2, b), a - 1)
 
 
 def _add_low_bits(a, bits):
@@ -72,7 +76,7 @@ def _span(case, size):
 
 def _mapped(case, x):
     """Some map of x, with the same shape and dtype."""
-    builder, choice = case.builder, case.random.randrange(6)
+    builder, choice = case.builder, case.random.randrange(7)
     if choice == 0:
         places = builder.position(), np.arange(x.values.size).reshape(x.shape)
         return case.map(_add_low_bits, lambda a, b: a + b % 4, x, places)
@@ -85,7 +89,12 @@ def _mapped(case, x):
     if choice == 3:
         mask = _broadcasts_to(case, case.dtype(["bool", "uint8"]), x.shape)
         return case.map(_excess, lambda a, b: np.maximum(a - b, 0), x, mask)
-    return case.map(_add, np.add, x, _broadcasts_to(case, x.dtype, x.shape))
+    other = _broadcasts_to(case, x.dtype, x.shape)
+    if choice == 4:
+        return case.map(
+            _seldom_added, lambda a, b: np.where(a == 3, a + b + b * (b > 0), a - 1), x, other
+        )
+    return case.map(_add, np.add, x, other)
 
 
 def _unfolded(case, dtype, shape):
@@ -155,7 +164,7 @@ def _axes(case, rank):
 def reduction(case):
     x = case.operand(case.dtype(NUMBERS), _shape(case, 150_000))
     if case.random.random() < 0.2:
-        case.want(x := case.map(_add, np.add, x, _broadcasts_to(case, x.dtype, x.shape)))
+        case.want(x := _mapped(case, x))
     reducer = case.random.choice(["sum", "max", "min"])
     case.want(case.reduce(reducer, x, _axes(case, len(x.shape))))
 
