@@ -85,7 +85,7 @@ def products(tag, count, side=1024, **fields):
 
 def endless_products(tag, **fields):
     """As much work as one call may ask for, which is over a minute's on one core."""
-    return products(tag, 60, 4096, **fields)
+    return products(tag, 60, 4096, timeout=600, **fields)
 
 
 @contextmanager
