@@ -7,7 +7,7 @@ from typing import Any
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Access, Pass
 from opserve_kernels.ir.formula.kernel import Kernel
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Storage
 from opserve_kernels.ops.attrs import Attrs
 

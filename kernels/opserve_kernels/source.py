@@ -12,7 +12,7 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ir.formula.kernel import Body, trace
-from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
 from opserve_kernels.legends import Legends
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
@@ -21,6 +21,7 @@ from opserve_kernels.ops.registry import Registry
 # The tasks that no formula describes.
 OTHER_TASKS: dict[type, str] = {
     Product: "a matrix product",
+    Attend: "attention",
     Gather: "a gather",
     Scatter: "a scatter",
     TopK: "a selection",

@@ -5,7 +5,6 @@ import threading
 import numpy as np
 import pytest
 
-from opserve_kernels import run
 from opserve_kernels.compiler.tasks import Blocked
 from tests.backends.support import StepByStep
 from tests.graphs.support import backend, checked, flat, node, run_executable, run_program
@@ -62,17 +61,6 @@ def test_rows_longer_than_one_block_of_a_sum():
         run_program(b, program, attrs, inputs) for b in (backend("llvm"), StepByStep(1))
     )
     assert_same_bits(got, expected)
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(1100, 1100), (600, 1300), (1300, 600)])
-def test_skipping_hidden_keys_gives_the_bits_of_masking_them(queries, keys):
-    random = np.random.default_rng(0)
-    inputs, mask = heads(random, 2, queries, keys, 1, 2, 8, 8), random.random((2, 1, 1, keys)) < 0.9
-    del inputs["pull"]
-    in_order = np.tri(queries, keys, keys - queries, bool)
-    skipping = run("attention", {**inputs, "mask": mask}, {"is_causal": True}, backend="llvm")
-    masking = run("attention", {**inputs, "mask": mask & in_order}, backend="llvm")
-    assert_same_bits(skipping, masking)
 
 
 @pytest.mark.parametrize("attrs", [{}, {"is_causal": True}, {"p": 0.1, "seed": 1}], ids=str)

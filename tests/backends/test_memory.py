@@ -29,7 +29,7 @@ def compile_in(worker, nodes, inputs, outputs):
     graph, attrs = parsed(nodes, outputs)
     specs = {name: spec_of(array) for name, array in inputs.items()}
     values = pickle.dumps([each.model_dump(exclude_unset=True) for each in attrs])
-    structure = pack_structure(graph, specs, Uses([], {}))
+    structure = pack_structure(graph, specs, Uses({}, {}))
     return structure, worker.compile(structure, values)
 
 

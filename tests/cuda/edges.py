@@ -13,7 +13,7 @@ from opserve_kernels.dtypes import FLOATS, NUMPY_DTYPES
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ir.formula.kernel import COLUMN_BLOCK, LANES, ROW_BLOCK, conversion, trace
 from opserve_kernels.ir.formula.philox import Draws
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import layout_of
 from tests.cuda.programs import Job, assert_same_results, llvm
 

@@ -3,13 +3,21 @@
 import itertools
 import os
 import re
+from typing import get_args
 
 import pytest
 
 from opserve_kernels import BackendError
 from opserve_kernels.backends.cuda import compiler
-from opserve_kernels.backends.cuda.render import ENTRY_POINT, IndexKernel, map_shape, render
-from opserve_kernels.dtypes import INDICES, MASKS
+from opserve_kernels.backends.cuda.render import (
+    ENTRY_POINT,
+    AttendKernel,
+    IndexKernel,
+    map_shape,
+    render,
+)
+from opserve_kernels.dtypes import FLOATS, INDICES, MASKS
+from opserve_kernels.ir.attending import Gives
 from opserve_kernels.ir.formula.kernel import trace
 from tests.cuda.kernels import KERNELS
 
@@ -55,6 +63,12 @@ def clean_ptx(monkeypatch):
         return ptx
 
     return compile_and_check
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gives", "dtype"), [*zip(get_args(Gives), itertools.cycle(FLOATS))])
+def test_attention_compiles_and_stays_in_registers(gives, dtype, clean_ptx):
+    assert "shfl.sync.idx" in clean_ptx(render(AttendKernel(gives, dtype, True)), "sm_90")
 
 
 def wide_accesses(ptx, kind):

@@ -8,7 +8,7 @@ from opserve_kernels.backends.panels import Resident
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import HostArray
 from opserve_kernels.errors import OpError
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ops.attrs import Attrs
 
 # Flat and contiguous: a NumPy array, or whatever the back end keeps on its device.

@@ -24,7 +24,8 @@ from opserve_kernels.ir.formula.kernel import (
     Stage,
     conversion,
 )
-from opserve_kernels.ir.steps import Alias, Assemble, Constant, Map, Parameter, Reduce, Step
+from opserve_kernels.ir.parameter import Parameter
+from opserve_kernels.ir.steps import Alias, Assemble, Constant, Map, Reduce, Step
 from opserve_kernels.ir.tensor import Storage, Tensor, row_major, split_layout
 from opserve_kernels.ir.views import region_of
 

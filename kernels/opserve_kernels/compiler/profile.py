@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opserve_kernels.compiler.program import Plan, Program
 from opserve_kernels.compiler.tasks import Blocked, Pass, Task, parts_of, reads_of, writes_of
-from opserve_kernels.ir.steps import Check, Product, Step, TopK
+from opserve_kernels.ir.steps import Attend, Check, Product, Step, TopK
 from opserve_kernels.ir.tensor import Storage
 
 
@@ -15,7 +15,7 @@ class Kernel(NamedTuple):
 
 
 def _kind(task: Task) -> str:
-    if isinstance(task, Blocked):
+    if isinstance(task, Blocked | Attend):
         return "attention"
     parts = parts_of(task)
     if any(isinstance(part, Product) for part in parts):

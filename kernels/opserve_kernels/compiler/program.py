@@ -12,7 +12,7 @@ from opserve_kernels.compiler.tasks import Task, reads_of
 from opserve_kernels.compiler.tile import count_uses, tile
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.origins import Origins
-from opserve_kernels.ir.steps import Alias, Check, Constant, Product, Reduce, Step
+from opserve_kernels.ir.steps import Alias, Attend, Check, Constant, Product, Reduce, Step
 from opserve_kernels.ir.tensor import Storage, Tensor
 
 
@@ -61,9 +61,8 @@ class Program:
 
     @functools.cached_property
     def flops(self) -> int:
-        """Of the matrix products."""
-        products = (step for step in self.steps if isinstance(step, Product))
-        return sum(2 * step.out.size * step.reads[0].shape[-1] for step in products)
+        """Of the matrix products. Attention's are counted as if every sequence were the longest."""
+        return sum(step.flops for step in self.steps if isinstance(step, Product | Attend))
 
     @functools.cached_property
     def bytes_touched(self) -> int:

@@ -9,12 +9,12 @@ from opserve_kernels.dtypes import DTYPE_NAMES, FLOATS, HostArray, Shape, Spec, 
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
 from opserve_kernels.ir.formula.kernel import Reducer
 from opserve_kernels.ir.origins import Origins
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.steps import (
     Check,
     Constant,
     Gather,
     Map,
-    Parameter,
     Product,
     Reduce,
     Scatter,
@@ -139,12 +139,12 @@ class Builder(Views, Generic[AttrsT]):
         if len(reads) < len(arguments):
             working = working_dtype(dtype)
             arguments = tuple([a if a.dtype else a._replace(dtype=working) for a in arguments])
-        return self._add(Map(self.tensor(dtype, shape), reads, formula, arguments))
+        return self.add(Map(self.tensor(dtype, shape), reads, formula, arguments))
 
     def constant(self, values: HostArray) -> Tensor:
         """The program keeps the array, which must not change afterwards."""
         out = self.tensor(DTYPE_NAMES[values.dtype], values.shape)
-        return self._add(Constant(out, (), values.ravel()))
+        return self.add(Constant(out, (), values.ravel()))
 
     def fill(self, value: float, dtype: str, shape: Shape) -> Tensor:
         return self.map(identity, self.number(value), dtype=dtype, shape=shape)
@@ -170,13 +170,13 @@ class Builder(Views, Generic[AttrsT]):
         if x.size == 0:
             return self.fill(0, dtype, shape)
         if axes == list(last := range(x.rank - len(axes), x.rank)):
-            return self._add(Reduce(self.tensor(dtype, shape), (x,), reducer, last))
+            return self.add(Reduce(self.tensor(dtype, shape), (x,), reducer, last))
         end = max(axes, default=x.rank - 1) + 1
         before = [axis for axis in range(end) if axis not in axes]
         source = self.transpose(x, [*before, *sorted(axes), *range(end, x.rank)])
         kept = (*source.shape[: len(before)], *[1] * len(axes), *source.shape[end:])
         step = Reduce(self.tensor(dtype, kept), (source,), reducer, range(len(before), end))
-        return self.reshape(self._add(step), shape)
+        return self.reshape(self.add(step), shape)
 
     def sum_to(self, x: Tensor, shape: Shape) -> Tensor:
         padded = (1,) * (x.rank - len(shape)) + shape
@@ -197,7 +197,7 @@ class Builder(Views, Generic[AttrsT]):
         order = order or range(len(shape))
         stored = self.tensor(a.dtype, [shape[axis] for axis in order])
         strides = tuple(stored.strides[order.index(axis)] for axis in range(len(shape)))
-        return self._add(Product(stored._replace(shape=shape, strides=strides), (a, b)))
+        return self.add(Product(stored._replace(shape=shape, strides=strides), (a, b)))
 
     def product_gradients(self, a: Tensor, b: Tensor, upstream: Tensor) -> list[Tensor]:
         upstream = self.convert(upstream, a.dtype)
@@ -212,7 +212,7 @@ class Builder(Views, Generic[AttrsT]):
         if source.size == 0:
             return self.fill(0, source.dtype, shape)
         reads = source, self.expand(index, shape)
-        return self._add(Gather(self.tensor(source.dtype, shape), reads))
+        return self.add(Gather(self.tensor(source.dtype, shape), reads))
 
     def scatter(self, updates: Tensor, index: Tensor, count: int) -> Tensor:
         """The gradient of `gather`, for a source whose middle axis has the size `count`."""
@@ -220,10 +220,10 @@ class Builder(Views, Generic[AttrsT]):
         if updates.size == 0:
             return self.fill(0, dtype, shape)
         reads = self.convert(updates, dtype), self.expand(index, updates.shape)
-        return self._add(Scatter(self.tensor(dtype, shape), reads))
+        return self.add(Scatter(self.tensor(dtype, shape), reads))
 
     def top_k(self, keys: Tensor, k: int) -> Tensor:
-        return self._add(TopK(self.tensor("int64", (keys.shape[0], k)), (keys,)))
+        return self.add(TopK(self.tensor("int64", (keys.shape[0], k)), (keys,)))
 
     def windows(self, x: Tensor, axis: int, size: int, stride: int, dilation: int) -> Tensor:
         """A view in which `axis` becomes two: a place within a window, and the window."""
@@ -286,7 +286,7 @@ class Builder(Views, Generic[AttrsT]):
         dtype = max(first.dtype, second.dtype, key=FLOATS.index)
         return self.map(_add_in_wider_type, first, second, dtype=working_dtype(dtype))
 
-    def _add(self, step: Step) -> Tensor:
+    def add(self, step: Step) -> Tensor:
         self.steps.append(step)
         if self._on_steps and len(self.steps) >= self._reported + _STEPS_PER_REPORT:
             self._on_steps(len(self.steps) - self._reported)

@@ -1,23 +1,16 @@
 """The few kinds of step that every op lowers to. Each but `Alias` fills a storage of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from opserve_kernels.dtypes import HostArray, Shape
+from opserve_kernels.ir.attending import Attention, Backward, Gives, HeadAxes
 from opserve_kernels.ir.formula.expr import Formula
 from opserve_kernels.ir.formula.kernel import Reducer
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 
 Region = tuple[range, ...]  # the indices on each axis
-
-
-class Parameter(NamedTuple):
-    """A formula's argument that is no tensor. It is read from the attributes on every run."""
-
-    kind: Literal["scalar", "draws", "position"]
-    dtype: str | None  # None: the type that the formula's result is computed in
-    node: int
-    read: Callable[[Any], Any]
 
 
 class Constant(NamedTuple):
@@ -52,6 +45,10 @@ class Product(NamedTuple):
     out: Tensor
     reads: tuple[Tensor, Tensor]
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.out.size * self.reads[0].shape[-1]
+
 
 class Gather(NamedTuple):
     """out[a, j, b] = source[a, index[a, j, b], b]. A negative index counts from the end, and one
@@ -74,6 +71,37 @@ class TopK(NamedTuple):
 
     out: Tensor  # [rows, k]
     reads: tuple[Tensor]  # [rows, keys]
+
+
+class Attend(NamedTuple):
+    """Attention over sequences whose lengths are data, or one of its gradients."""
+
+    out: Tensor
+    reads: tuple[Tensor, ...]  # every tensor of the last two fields
+    gives: Gives
+    attention: Attention
+    backward: Backward | None  # for a gradient
+
+    @property
+    def by_heads(self) -> list[tuple[Tensor | None, HeadAxes]]:
+        """The result and every possible operand, each seen as [batch, rows, heads, size]."""
+        attention, sequences = self.attention, self.attention.sequences
+        upstream, *by_row = self.backward or [None] * 4
+        return [
+            *((tensor, (0, 1, 2, 3)) for tensor in (self.out, *attention[:3])),
+            *((starts, (None, 0, None, None)) for starts in sequences[:2]),
+            (sequences.pages, (None, 0, 1, None)),
+            (attention.bias, (None, None, 0, 1)),
+            (attention.mask, (0, 2, 1, 3)),
+            (upstream, (0, 1, 2, 3)),
+            *((tensor, (0, 1, 2, None)) for tensor in by_row),
+        ]
+
+    @property
+    def flops(self) -> int:
+        """At most. A gradient has three products, and the others two."""
+        sizes = self.attention.key.shape[3], self.attention.value.shape[3]
+        return 2 * self.attention.pairs * (sum(sizes) + max(sizes) * bool(self.backward))
 
 
 class Assemble(NamedTuple):
@@ -103,4 +131,6 @@ class Alias(NamedTuple):
     gradients: Callable[[Tensor], Sequence[Tensor]]  # of `reads`, given that of `out`
 
 
-Step = Constant | Map | Reduce | Product | Gather | Scatter | TopK | Assemble | Check | Alias
+Step = (
+    Constant | Map | Reduce | Product | Attend | Gather | Scatter | TopK | Assemble | Check | Alias
+)

@@ -8,7 +8,7 @@ from opserve_kernels.dtypes import HostArray, Shape, working_dtype
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.ir.builder import AnyBuilder
 from opserve_kernels.ir.formula.expr import Formula
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.model import FileError, Node
 from opserve_kernels.ops.attrs import Attrs

@@ -9,7 +9,7 @@ from opserve_kernels.dtypes import INDICES
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ir.formula.elementary import tanh
 from opserve_kernels.ir.formula.expr import Expr, fma
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import AT_RUN_TIME, NOT_BOOLEAN, Attrs, NonNegative, Real

@@ -6,10 +6,12 @@ from pydantic import Field
 
 from opserve_kernels.dtypes import FLOATS, HostArray, Shape, working_dtype
 from opserve_kernels.errors import OpError
+from opserve_kernels.ir.attend import attend
+from opserve_kernels.ir.attending import MAX_HEAD_SIZE, Attention, Sequences
 from opserve_kernels.ir.builder import AnyBuilder, Builder
-from opserve_kernels.ir.formula.expr import Expr, fma, select
+from opserve_kernels.ir.formula.expr import Expr, fma, identity, select
 from opserve_kernels.ir.gradients import recomputed
-from opserve_kernels.ir.steps import Region
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds, dropout
 from opserve_kernels.ops.attrs import NOT_BOOLEAN, OptionalReal, RandomAttrs
@@ -19,7 +21,6 @@ from opserve_kernels.ops.shapes import broadcast_together, expect_axes, expect_s
 from opserve_kernels.ops.softmax import probabilities
 
 AXES = ("batch", "length", "heads", "size")
-BAND, MOST_BANDS = 512, 128
 
 
 class AttentionAttrs(RandomAttrs):
@@ -104,14 +105,17 @@ class _Inputs(NamedTuple):
     key: Tensor
     value: Tensor
     mask: Tensor | None
-    lead: int  # if it is causal, the keys before the first query's own
+
+
+def _scale(builder: Builder[AttentionAttrs], query: Tensor) -> Parameter:
+    default, working = 1 / math.sqrt(query.shape[3] or 1), working_dtype(query.dtype)
+    return builder.scalar(lambda a: default if a.scale is None else a.scale, working)
 
 
 def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _Inputs) -> Tensor:
-    query, key, value, mask, lead = inputs
-    scores, default = head_scores(builder, query, key), 1 / math.sqrt(query.shape[3] or 1)
+    query, key, value, mask = inputs
+    scores, scale = head_scores(builder, query, key), _scale(builder, query)
     queries, keys = scores.shape[2:]
-    scale = builder.scalar(lambda a: default if a.scale is None else a.scale)
     formula = _scaled if mask is None else allowed if mask.dtype == "bool" else added
     logits = builder.map(formula, scores, scale, *filter(None, [mask]))
     if attrs.is_causal:
@@ -119,7 +123,9 @@ def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _In
             builder.reshape(builder.positions(queries), (queries, 1)),
             builder.positions(keys),
         )
-        logits = builder.map(_in_order, logits, down, along, builder.number(lead, "int64"))
+        logits = builder.map(
+            _in_order, logits, down, along, builder.number(keys - queries, "int64")
+        )
     weights = probabilities(builder, logits, 3, may_be_empty=True)
     if attrs.drops:
         kept = dropout.draw_mask(builder, scores.shape)
@@ -128,30 +134,23 @@ def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _In
     return mix_values(builder, weights, value)
 
 
-def _in_bands(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _Inputs) -> Tensor:
-    """Causal attention, in which each band of queries leaves out the keys that none of them sees.
-    Those would only add trailing zeros to each sum, which change no bit."""
-    query, key, value, mask, lead = inputs
+def _as_offset(mask: Expr) -> Expr:
+    return select(mask.equals(0), mask.to("float32").constant(-math.inf), 0)
+
+
+def _causal(builder: Builder[AttentionAttrs], inputs: _Inputs) -> Tensor:
+    """As one step, which skips the hidden keys. Each matrix of the batch is one sequence."""
+    query, key, value, mask = inputs
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
-    shape, parts, regions = (batch, queries, heads, value.shape[3]), [], []
-
-    def along_length(shape: Shape, span: range) -> Region:
-        return range(shape[0]), span, range(shape[2]), range(shape[3])
-
-    for first in range(0, queries, BAND):
-        own = range(first, min(first + BAND, queries))
-        seen = range(max(0, own.stop + lead))
-        q, k, v = (
-            builder.slice(x, along_length(x.shape, span))
-            for x, span in ((query, own), (key, seen), (value, seen))
-        )
-        its_mask = mask and builder.slice(
-            builder.expand(mask, (batch, heads, queries, keys)),
-            (range(batch), range(heads), own, seen),
-        )
-        parts.append(_attend(builder, attrs, _Inputs(q, k, v, its_mask, lead + first)))
-        regions.append(along_length(shape, own))
-    return builder.assemble(parts, regions, shape)
+    working = working_dtype(query.dtype)
+    if mask:
+        formula = _as_offset if mask.dtype == "bool" else identity
+        mask = mask if mask.dtype == working else builder.map(formula, mask, dtype=working)
+        mask = builder.expand(mask, (batch, heads, queries, keys))
+    starts = (builder.constant(np.array([0, length], np.int64)) for length in (queries, keys))
+    sequences, scale = Sequences(next(starts), next(starts), keys), _scale(builder, query)
+    query = builder.convert(query, working)
+    return attend(builder, Attention(query, key, value, sequences, scale, after=0, mask=mask))
 
 
 class _Heads:
@@ -267,10 +266,10 @@ def attention(
     `is_causal` aligns the last query with the last key. A query that may attend to nothing gives
     zeros. `p` drops the weights as `dropout` would drop that four-axis tensor.
     """
-    _, _, queries, keys = check_shapes(query, key, value, mask)
-    inputs = _Inputs(query, key, value, mask, keys - queries)
+    check_shapes(query, key, value, mask)
+    inputs, sizes = _Inputs(query, key, value, mask), (query.shape[3], value.shape[3])
     out = recomputed(builder, lambda: _attend(builder, attrs, inputs))
-    if attrs.is_causal and not attrs.drops and BAND < queries <= MOST_BANDS * BAND:
-        # The same values for about half the work. Only the gradient then uses the steps above.
-        out = builder.with_gradients(_in_bands(builder, attrs, inputs), [out], lambda g: [g])
+    if attrs.is_causal and not attrs.drops and 0 < min(sizes) <= max(sizes) <= MAX_HEAD_SIZE:
+        # It takes half the work. The gradient, which a mask has too, still uses the steps above.
+        out = builder.with_gradients(_causal(builder, inputs), [out], lambda g: [g])
     return builder.convert(out, query.dtype)

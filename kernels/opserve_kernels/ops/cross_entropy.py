@@ -6,7 +6,7 @@ from pydantic import Field
 from opserve_kernels.dtypes import INDICES, working_dtype
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ir.formula.expr import Expr, fma, select
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import NOT_BOOLEAN, Attrs, Fraction

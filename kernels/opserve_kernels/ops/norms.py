@@ -18,7 +18,7 @@ from opserve_kernels.ir.formula.elementary import maximum, rsqrt
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
 from opserve_kernels.ir.formula.kernel import ROW_BLOCK
 from opserve_kernels.ir.formula.special import EXPONENT_BIAS, FRACTION_BITS
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, Integer, NonNegative

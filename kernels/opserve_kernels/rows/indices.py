@@ -12,7 +12,8 @@ from opserve_kernels.backends.numpy.backend import NumpyBackend
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.execute import execute
-from opserve_kernels.ir.steps import Check, Constant, Gather, Map, Parameter, Step
+from opserve_kernels.ir.parameter import Parameter
+from opserve_kernels.ir.steps import Check, Constant, Gather, Map, Step
 from opserve_kernels.ir.tensor import Storage, Tensor
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.rows.views import RowAxis

@@ -23,6 +23,7 @@ from opserve_kernels.ir.formula.expr import Formula, identity
 from opserve_kernels.ir.formula.kernel import Kernel, Operand, Stage, trace
 from opserve_kernels.ir.steps import (
     Assemble,
+    Attend,
     Check,
     Gather,
     Map,
@@ -46,6 +47,7 @@ from opserve_kernels.rows.views import (
 )
 
 _MIXES = "lets one row read another"
+_RANDOM = "draws random numbers, by each element's place"
 _BY_PLACE = "depends on a row's place among the rows"
 
 
@@ -205,6 +207,8 @@ class _Proof:
                 stored = row_view(out, out.shape, axis, rows)
                 action = math.prod(shape[:-2]), *shape[-2:], stored and stored.layout
                 views = [self._read(a, of_a), self._read(b, of_b)]
+            case Attend():
+                action, views = self._attend(step, axis)
             case Gather():
                 action, views = self._gather(step, axis)
             case Scatter() | TopK():
@@ -228,12 +232,25 @@ class _Proof:
                 operands.append(Operand("tensor", argument.dtype))
                 continue
             if argument.kind == "draws":
-                raise self._refuse("draws random numbers, by each element's place")
+                raise self._refuse(_RANDOM)
             if argument.kind == "position" and axis:
                 raise self._refuse(_BY_PLACE)
             operands.append(Operand(argument.kind, str(argument.dtype)))
             scalars.append(value_of(argument, self._attrs))
         return [_digest_of_formula(step.formula, tuple(operands), step.out.dtype), *scalars]
+
+    def _attend(self, step: Attend, axis: RowAxis | None) -> tuple[tuple[object, ...], list[View]]:
+        """The matrices of its batch stay apart."""
+        attention = step.attention
+        if attention.dropout:
+            raise self._refuse(_RANDOM)
+        if axis and axis.number != 0:
+            raise self._refuse(_MIXES)
+        given = [(t, axis if axes[0] == 0 else None) for t, axes in step.by_heads[1:]]
+        shapes = [t and row_shape(t.shape, own, self._rows) for t, own in given]
+        sizes = attention.sequences.longest, attention.sequences.page_rows
+        rule = attention.before, attention.after, value_of(attention.scale, self._attrs)
+        return (step.gives, shapes, sizes, rule), [self._read(t, own) for t, own in given if t]
 
     def _gather(self, step: Gather, axis: RowAxis | None) -> tuple[tuple[object, ...], list[View]]:
         (source, index), rows = step.reads, self._rows

@@ -101,13 +101,13 @@ EVERY_WIDTH(load)
 EVERY_WIDTH(store)
 void __asan_handle_no_return() {}
 
-// As on a GPU, a lane with nothing so far above it gets its own value back.
-Word shuffle_down(Word bits, unsigned distance, int line) {
+// As on a GPU, a lane that asks for one past the last gets its own value back.
+Word shuffle(Word bits, unsigned source, int line) {
     const unsigned number = threadIdx.x % LANES;
     lanes[number].offered = bits;
     lanes[number].shuffle = line;
     switch_to(scheduler, lanes[number].jump);
-    return number + distance < LANES ? lanes[number + distance].published : bits;
+    return source < LANES ? lanes[source].published : bits;
 }
 
 void run_grid(void (*entry)(const void*), const void* packed, unsigned threads, unsigned blocks,

@@ -13,18 +13,19 @@
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 extern struct Coordinate { unsigned x; } threadIdx, blockIdx, gridDim;
 
-extern "C" unsigned long long shuffle_down(unsigned long long bits, unsigned distance, int line);
+extern "C" unsigned long long shuffle(unsigned long long bits, unsigned source, int line);
 
 // Every lane must take part, so no other mask is simulated.
 template <unsigned MASK, typename T>
-T shuffle_value_down(T value, unsigned distance, int line) {
+T shuffle_value(T value, unsigned source, int line) {
     static_assert(MASK == 0xFFFFFFFFu);
     union { unsigned long long bits; T value; } moved = {0};
     moved.value = value;
-    moved.bits = shuffle_down(moved.bits, distance, line);
+    moved.bits = shuffle(moved.bits, source, line);
     return moved.value;
 }
-#define __shfl_down_sync(mask, value, distance) shuffle_value_down<mask>(value, distance, __LINE__)
+#define __shfl_sync(mask, value, source) shuffle_value<mask>(value, source, __LINE__)
+#define __shfl_down_sync(mask, value, distance) __shfl_sync(mask, value, threadIdx.x % 32 + (distance))
 
 // A GPU's float32 arithmetic returns one NaN, where a CPU's keeps an operand's sign and payload.
 #define CANONICAL(value) ({ const float f = value; f == f ? f : __builtin_nanf("0x7FFFFF"); })

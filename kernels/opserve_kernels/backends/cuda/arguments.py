@@ -12,7 +12,7 @@ from opserve_kernels.compiler.memory import ARENA, Place, aligned
 from opserve_kernels.compiler.program import Plan
 from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, Shape
 from opserve_kernels.ir.formula import philox
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Layout, Storage, Tensor, row_major
 from opserve_kernels.ops.attrs import Attrs
 

@@ -6,11 +6,10 @@ from typing import Any
 from opserve_kernels.backends.base import CACHED_KERNEL_BYTES, Array, Backend, Executable
 from opserve_kernels.backends.cuda.device import Device, DeviceArray
 from opserve_kernels.backends.cuda.executable import CudaExecutable, loaded_bytes
-from opserve_kernels.backends.cuda.render import IndexKernel, render
+from opserve_kernels.backends.cuda.render import CudaKernel, render
 from opserve_kernels.cache import cached
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import ITEM_BYTES, HostArray
-from opserve_kernels.ir.formula.kernel import Body
 
 # Long enough for a copy to hide its launch cost, short enough that 16 MiB already overlaps.
 CHUNK_ELEMENTS = 1 << 20
@@ -32,7 +31,7 @@ class CudaBackend(Backend):
         self.max_blocks = max_blocks
         # An executable holds its own kernels, so eviction from this cache unloads none in use.
         keep = cached(CACHED_KERNEL_BYTES, lambda kernel, _: loaded_bytes(kernel))
-        self.load: Callable[[Body | IndexKernel], Any] = keep(lambda k: gpu.load(render(k)))
+        self.load: Callable[[CudaKernel], Any] = keep(lambda k: gpu.load(render(k)))
         self._pinned: set[int] = set()
 
     def compile(self, program: Program) -> Executable:

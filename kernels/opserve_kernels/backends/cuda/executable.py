@@ -13,19 +13,20 @@ from opserve_kernels.backends.cuda.arguments import MemoryMap, pack
 from opserve_kernels.backends.cuda.device import STREAMS, DeviceArray
 from opserve_kernels.backends.cuda.launches import (
     Launch,
+    attend_launch,
     gather_launch,
     pass_launch,
     scatter_launches,
     top_k_launches,
 )
 from opserve_kernels.backends.cuda.product import Gemms, product_commands
-from opserve_kernels.backends.cuda.render import IndexKernel
+from opserve_kernels.backends.cuda.render import CudaKernel
 from opserve_kernels.compiler.memory import ARENA
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Pass, Task, raise_if_failed, reads_of, writes_of
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.ir.formula.kernel import Body, Kernel, conversion, plain_reduction, trace
-from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ops.attrs import Attrs
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class _Work(NamedTuple):
     finished: list[int]  # the inputs that no later task reads
 
 
-def loaded_bytes(kernel: Body | IndexKernel) -> int:
+def loaded_bytes(kernel: CudaKernel) -> int:
     """An estimate for its module, in which each instruction is repeated for several elements."""
     return (48 << 10) + (3 * kernel.nbytes if isinstance(kernel, Body) else 0)
 
@@ -57,6 +58,8 @@ def _commands(task: Task, memory: MemoryMap) -> Iterable[Launch | Gemms]:
             return [pass_launch(task, memory)]
         case Product():
             return product_commands(task, memory)
+        case Attend():
+            return [attend_launch(task, memory)]
         case Gather():
             return [gather_launch(task, memory)]
         case Scatter():

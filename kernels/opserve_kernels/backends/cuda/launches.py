@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opserve_kernels.backends.cuda.arguments import Field, MemoryMap
-from opserve_kernels.backends.cuda.render import THREADS, IndexKernel, map_shape, patch_shape
+from opserve_kernels.backends.cuda.render import (
+    THREADS,
+    AttendKernel,
+    CudaKernel,
+    IndexKernel,
+    map_shape,
+    patch_shape,
+)
 from opserve_kernels.compiler.tasks import Access, Pass
 from opserve_kernels.dtypes import ITEM_BYTES
+from opserve_kernels.ir.attending import HeadAxes
 from opserve_kernels.ir.formula.expr import identity
-from opserve_kernels.ir.formula.kernel import Body, Kernel, Operand, Stage, trace
-from opserve_kernels.ir.steps import Gather, Parameter, Scatter, TopK
+from opserve_kernels.ir.formula.kernel import LANES, Kernel, Operand, Stage, trace
+from opserve_kernels.ir.parameter import Parameter
+from opserve_kernels.ir.steps import Attend, Gather, Scatter, TopK
 from opserve_kernels.ir.tensor import Tensor, split_layout
 
 # A scatter's threads each read a whole line of indices, so more of them also do more work in all.
@@ -20,7 +29,7 @@ _SAME_SIZE = {1: "uint8", 2: "float16", 4: "int32", 8: "int64"}  # a gather only
 
 
 class Launch(NamedTuple):
-    kernel: Body | IndexKernel
+    kernel: CudaKernel
     items: int
     items_per_block: int
     fields: list[Field]  # those after `first` and `end`, which say which items to do
@@ -63,6 +72,25 @@ def gather_launch(task: Gather, memory: MemoryMap) -> Launch:
     kernel = IndexKernel("gather", _SAME_SIZE[ITEM_BYTES[out.dtype]], index.dtype)
     fields = [*out.shape[1:], source.shape[1], *_views(memory, source, index, out)]
     return Launch(kernel, out.size, THREADS, fields)
+
+
+def _heads(memory: MemoryMap, tensor: Tensor | None, axes: HeadAxes) -> list[Field]:
+    if tensor is None:
+        return [0] * 6
+    strides = (0 if axis is None else tensor.strides[axis] for axis in axes)
+    return [memory.place(tensor.storage, tensor.offset), *strides, tensor.shape[-1]]
+
+
+def attend_launch(task: Attend, memory: MemoryMap) -> Launch:
+    attention, sequences = task.attention, task.attention.sequences
+    (_, queries, heads, _), (_, keys, shared, _) = attention.query.shape, attention.key.shape
+    fields: list[Field] = [queries, keys, heads, heads // shared, sequences.query_starts.size - 1]
+    fields += sequences.longest, sequences.page_rows, attention.before, attention.after
+    for tensor, axes in task.by_heads:
+        fields += _heads(memory, tensor, axes)
+    fields += attention.scale, *(attention.dropout or ())
+    kernel = AttendKernel(task.gives, attention.key.dtype, attention.dropout is not None)
+    return Launch(kernel, task.out.size // task.out.shape[3], THREADS // LANES, fields)
 
 
 def scatter_launches(task: Scatter, memory: MemoryMap) -> Iterator[Launch]:

@@ -123,25 +123,12 @@ INLINE void store(const Pack<T>& pack, const View<T>& view, i64 start, int p, i6
         store_strided(view, pack_start(start, p), end, words);
 }
 
-// Philox4x32-10. The round keys are the same for every thread, so they come as arguments.
-struct Draws {
-    u32 offset, stream, keys[10][2];
-};
-
 INLINE Pack<int> draw(const Draws& draws, u64 position) {
     Pack<int> pack;
 #pragma unroll
     for (int j = 0; j < WIDTH; j += 4) {
-        const u64 block = (position + j) / 4;
-        u32 word[4] = {(u32)block, (u32)(block >> 32), draws.offset, draws.stream};
-#pragma unroll
-        for (int round = 0; round < 10; ++round) {
-            const u64 left = (u64)word[0] * 0xD2511F53u, right = (u64)word[2] * 0xCD9E8D57u;
-            word[0] = (u32)(right >> 32) ^ word[1] ^ draws.keys[round][0];
-            word[1] = (u32)right;
-            word[2] = (u32)(left >> 32) ^ word[3] ^ draws.keys[round][1];
-            word[3] = (u32)left;
-        }
+        const uint4 words = philox(draws, (position + j) / 4);
+        const u32 word[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
         for (int k = 0; k < 4; ++k) pack.lane[j + k] = (int)(word[k] >> 8);
     }

@@ -4,8 +4,9 @@ Every kernel takes one struct, `Arguments`, whose fields launches.py lists in th
 """
 
 import functools
+import operator
 from importlib.resources import files
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from opserve_kernels.backends.cuda.formula import (
     PRIMITIVES,
@@ -15,8 +16,19 @@ from opserve_kernels.backends.cuda.formula import (
     render_formula,
     render_reducer,
 )
-from opserve_kernels.dtypes import ITEM_BYTES, MASKS
-from opserve_kernels.ir.formula.kernel import COLUMN_BLOCK, LANES, ROW_BLOCK, Body
+from opserve_kernels.dtypes import ITEM_BYTES, MASKS, working_dtype
+from opserve_kernels.ir import attending
+from opserve_kernels.ir.formula.expr import Formula, fma, identity
+from opserve_kernels.ir.formula.kernel import (
+    COLUMN_BLOCK,
+    LANES,
+    ROW_BLOCK,
+    Body,
+    Kernel,
+    Operand,
+    Stage,
+    trace,
+)
 
 ENTRY_POINT = "opserve_kernel"
 THREADS = 256
@@ -34,6 +46,15 @@ class IndexKernel(NamedTuple):
     name: Literal["gather", "scatter", "top_k"]
     dtype: str = "int64"
     index_dtype: str = "int64"
+
+
+class AttendKernel(NamedTuple):
+    gives: attending.Gives
+    dtype: str  # of the keys and values
+    has_dropout: bool
+
+
+CudaKernel = Body | IndexKernel | AttendKernel
 
 
 class MapShape(NamedTuple):
@@ -70,9 +91,11 @@ def patch_shape(body: Body) -> PatchShape:
     return PatchShape(LANES, band, ROW_BLOCK) if any(along_rows) else PatchShape(1, band, 1)
 
 
-def render(kernel: Body | IndexKernel) -> str:
+def render(kernel: CudaKernel) -> str:
     if isinstance(kernel, IndexKernel):
         text = _index_kernel(kernel)
+    elif isinstance(kernel, AttendKernel):
+        text = _attend_kernel(kernel)
     else:
         text = _rows_kernel(kernel) if kernel.reductions else _map_kernel(kernel)
     return f"enum {{ THREADS = {THREADS} }};\n\n{_file('prelude')}\n{text}"
@@ -91,6 +114,47 @@ def _index_kernel(kernel: IndexKernel) -> str:
         total = PRIMITIVES[kernel.dtype]["add"].format("a", "b")
         lines.append(f"INLINE Value add(Value a, Value b) {{ return {total}; }}")
     return "\n".join([*lines, "", _file("indexing"), _file(kernel.name)])
+
+
+def _function(name: str, formula: Formula, count: int, dtype: str, result: str) -> str:
+    """A formula of `count` arguments as a C function."""
+    stage = Stage(formula, tuple(range(count)), result)
+    body = trace(Kernel((Operand("tensor", dtype),) * count, (stage,), (0,)))
+    names = [f"a{number}" for number in range(count)]
+    typed = ", ".join(f"{TYPES[dtype]} {each}" for each in names)
+    return f"""\
+namespace of_{name} {{
+{render_formula(body)}}}
+INLINE Real {name}({typed}) {{ return of_{name}::formula({{{", ".join(names)}}}).out0; }}
+"""
+
+
+def _attend_kernel(kernel: AttendKernel) -> str:
+    real, kinds = working_dtype(kernel.dtype), [kind.upper() for kind in get_args(attending.Gives)]
+    sizes = ("KEY_BLOCK", "QUERY_BLOCK", "MAX_HEAD_SIZE")
+    constants = [f"LANES = {LANES}", *(f"{name} = {getattr(attending, name)}" for name in sizes)]
+    formulas = (
+        *(attending.logit, attending.masked, attending.higher_peak, attending.finite_peak),
+        *(attending.decay, attending.weight, attending.normalised, attending.probability),
+        attending.logit_grad,
+    )
+    return "\n".join(
+        [
+            f"#define HAS_DROPOUT {int(kernel.has_dropout)}",
+            f"#define DRAWS_PER_QUERY {attending.DRAWS_PER_QUERY}ULL",
+            f"enum {{ {', '.join(kinds)}, GIVES = {kernel.gives.upper()} }};",
+            f"enum {{ {', '.join(constants)} }};",
+            f"typedef {TYPES[real]} Real;\ntypedef {TYPES[kernel.dtype]} Stored;\n",
+            *map(_file, ("elements", "draws")),
+            _function("widen", identity, 1, kernel.dtype, real),
+            _function("times", operator.mul, 2, real, real),
+            _function("fused", fma, 3, real, real),
+            *(_function(f.__name__, f, f.__code__.co_argcount, real, real) for f in formulas),
+            render_reducer("Peak", "max", real),
+            render_reducer("Total", "sum", real),
+            _file("attend"),
+        ]
+    )
 
 
 def _fields(body: Body) -> list[str]:
@@ -128,6 +192,7 @@ def _map_kernel(body: Body) -> str:
 enum {{ PACKS = {count}, WIDTH = {width}, TILE = THREADS * PACKS * WIDTH }};
 
 {_file("elements")}
+{_file("draws")}
 {_file("map")}
 {render_formula(body)}
 // The kernel computes the elements from `first` up to `end`. A result may overwrite an input.

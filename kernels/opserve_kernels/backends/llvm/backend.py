@@ -7,11 +7,17 @@ from collections.abc import Generator, Sequence
 from opserve_kernels.backends.base import Commit, Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend, release_pages
 from opserve_kernels.backends.llvm import team
+from opserve_kernels.backends.llvm.attend.describe import attend_tiles
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
 from opserve_kernels.backends.llvm.indexing import indexing, indexing_work
 from opserve_kernels.backends.llvm.jit import host_cpu, host_registers
+from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.native import WORD, fields_of
-from opserve_kernels.backends.llvm.product_tiles import product_nanoseconds, product_tiles
+from opserve_kernels.backends.llvm.product_tiles import (
+    FLOPS_PER_NANOSECOND,
+    product_nanoseconds,
+    product_tiles,
+)
 from opserve_kernels.backends.llvm.table import Table
 from opserve_kernels.backends.llvm.tiling import Packer
 from opserve_kernels.backends.panels import Resident, packed_operands
@@ -19,7 +25,7 @@ from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Blocked, Pass, Task, Tiled, parts_of, raise_if_failed
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, address_of
 from opserve_kernels.ir.formula.kernel import trace
-from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ops.attrs import Attrs
 
 NANOSECONDS_PER_THREAD = 15_000  # with less work than this for each, another thread saves nothing
@@ -35,6 +41,8 @@ def _entries(packer: Packer, task: Task, threads: int) -> Sequence[tuple[int, ob
     packer.begin_task()
     if isinstance(task, Blocked):
         return [(team.BLOCKS, *each) for each in block_tiles(packer, task, threads)]
+    if isinstance(task, Attend):
+        return [(team.ATTEND, *attend_tiles(packer, task, threads))]
     if isinstance(task, Product):
         task = Tiled(task, (), 0, frozenset())
     if isinstance(task, Tiled) and task.product:
@@ -58,6 +66,8 @@ def _nanoseconds(part: Task) -> float:
         return part.size * (0.01 * len(trace(part.kernel).instructions) + 0.05 * arrays)
     if isinstance(part, Product):
         return product_nanoseconds(part)
+    if isinstance(part, Attend):  # one query takes about as long as a strip of them
+        return TALL * part.flops / FLOPS_PER_NANOSECOND
     assert not isinstance(part, Tiled | Blocked)
     return indexing_work(part) / 4
 

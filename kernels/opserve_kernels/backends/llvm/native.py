@@ -69,7 +69,7 @@ def record_at(kind: type[R], address: int) -> R:
     raise NotImplementedError
 
 
-def call(address: int, *arguments: int) -> int:
+def call(address: int, *arguments: object) -> int:
     """In a native function, call the machine code at an address."""
     raise NotImplementedError
 

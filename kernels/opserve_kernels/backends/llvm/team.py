@@ -14,6 +14,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from opserve_kernels.backends.llvm.attend.records import Attending
 from opserve_kernels.backends.llvm.blocks import Blocks, run_blocks
 from opserve_kernels.backends.llvm.indexing import (
     Indexing,
@@ -42,7 +43,7 @@ from opserve_kernels.backends.llvm.native import (
 from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_tiles
 from opserve_kernels.backends.llvm.product import ProductTiles, run_product
 
-TILES, PRODUCT, BLOCKS, GATHER, SCATTER, TOP_K, CHECK = range(7)
+TILES, PRODUCT, BLOCKS, ATTEND, GATHER, SCATTER, TOP_K, CHECK = range(8)
 MOST_HELPERS = 1023
 # A thread that waits looks this many times, and then lets others have its core between looks.
 EAGER_LOOKS = 2000
@@ -118,6 +119,8 @@ def _do(thread: Thread, run: Run, entry: Entry, ticket: int) -> None:
         run_product(thread, record_at(ProductTiles, entry.record), ticket)
     elif entry.kind == BLOCKS:
         run_blocks(thread, record_at(Blocks, entry.record), ticket)
+    elif entry.kind == ATTEND:
+        call(record_at(Attending, entry.record).code, thread, entry.record, ticket)
     elif entry.kind == GATHER:
         run_gather(thread, record_at(Indexing, entry.record), ticket)
     elif entry.kind == SCATTER:

@@ -24,7 +24,7 @@ from opserve_kernels.ir.formula.kernel import (
     plain_reduction,
     trace,
 )
-from opserve_kernels.ir.steps import Parameter
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Layout, Storage, Tensor, split_layout
 
 TILE = 2048  # elements; the arrays of a tile stay in the first-level cache
@@ -107,12 +107,21 @@ class Packer:
         self.locals[storage] = Local(native.LOCAL, offset, pitch)
         return offset
 
+    def kernel(self, kernel: Kernel, operands: Iterable[Access | Parameter]) -> tuple[int, int]:
+        """The address of its code, and the offset of its scalars among a run's."""
+        code, scalars = _prepared(kernel)[1], self._scalar_bytes
+        self._code.add(code, code.nbytes)
+        for operand in operands:
+            if isinstance(operand, Parameter) and operand.kind != "position":
+                self.parameters.append(operand)
+                self._scalar_bytes += 16 if operand.kind == "draws" else 8
+        return code.address("kernel"), scalars
+
     def call(
         self, task: Pass, columns: int, tile: tuple[int, int], is_packed: bool = False
     ) -> native.KernelCall:
         """A pass as rows of `columns`, on tiles of at most so many rows and columns."""
-        (body, code), top = _prepared(task.kernel), self._top
-        self._code.add(code, code.nbytes)
+        body, top = _prepared(task.kernel)[0], self._top
 
         def array(role: int, access: Access) -> native.Array:
             return self._array(role, access, columns, tile, is_packed)
@@ -132,12 +141,8 @@ class Packer:
                 arrays.append(
                     self._array(native.COLUMN_TOTALS, everything, columns, (1, tile[1]), False)
                 )
-        self._top, scalars = top, self._scalar_bytes
-        for operand in task.operands:
-            if isinstance(operand, Parameter) and operand.kind != "position":
-                self.parameters.append(operand)
-                self._scalar_bytes += 16 if operand.kind == "draws" else 8
-        kernel, bypasses = code.address("kernel"), self._may_bypass_cache(task, body)
+        self._top, bypasses = top, self._may_bypass_cache(task, body)
+        kernel, scalars = self.kernel(task.kernel, task.operands)
         return native.KernelCall(kernel, scalars, columns, is_packed, bypasses, len(arrays), arrays)
 
     def scalar_format(self) -> str:

@@ -10,12 +10,14 @@ import numpy as np
 
 from opserve_kernels.backends.base import Commit, Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend, release_pages
+from opserve_kernels.backends.numpy.attend import run_attend
 from opserve_kernels.backends.numpy.passes import BLOCK, run_pass
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Access, Pass, Task, raise_if_failed
 from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray, Shape, working_dtype
+from opserve_kernels.ir.attending import QUERY_BLOCK
 from opserve_kernels.ir.formula.kernel import stored_dtype
-from opserve_kernels.ir.steps import Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
 from opserve_kernels.ir.tensor import Storage, Tensor
 from opserve_kernels.ops.attrs import Attrs
 
@@ -85,6 +87,10 @@ def _temporary_bytes(task: Task) -> int:
         case Product(out, operands):
             copied = sum(min(operand.size, SIDE * TERMS) for operand in operands)
             return (copied + 2 * min(out.size, SIDE**2)) * ITEM_BYTES[working_dtype(out.dtype)]
+        case Attend(attention=attention):  # a dozen 64-bit arrays of scores, and keys and values
+            scores = 12 * min(QUERY_BLOCK, attention.query.shape[1])
+            sizes = attention.key.shape[3] + attention.value.shape[3]
+            return 8 * attention.sequences.longest * (scores + 3 * sizes)
         case TopK(_, (keys,)):  # a row is sorted whole
             return 24 * min(keys.size, max(keys.shape[1], INDEXED_AT_ONCE))
         case Gather(_, (_, index)) | Scatter(_, (_, index)):
@@ -147,6 +153,8 @@ class NumpyExecutable(Executable):
                 yield from run_pass(task, given, list(map(of_access, task.results)), totals)
             case Product(out, (a, b)):
                 yield from _multiply(of_tensor(a), of_tensor(b), of_tensor(out), self.threads)
+            case Attend():
+                yield from run_attend(task, of_tensor, attrs)
             case Gather(out, (source, index)):
                 for box in _boxes(out.shape, INDEXED_AT_ONCE):
                     table = of_tensor(source)[box[0], :, box[2]]

@@ -1,0 +1,163 @@
+"""The matrix products of one tile of attention."""
+
+from opserve_kernels.backends.llvm.attend.records import ABSENT, Heads, Kernels, Tile, element_at
+from opserve_kernels.backends.llvm.copying import copy_block
+from opserve_kernels.backends.llvm.machine import load_int64
+from opserve_kernels.backends.llvm.microkernel import TALL
+from opserve_kernels.backends.llvm.native import call, inlined, native
+from opserve_kernels.backends.llvm.vectors import CACHE_LINE
+from opserve_kernels.ir.attending import KEY_BLOCK
+
+TURNED_ROWS = 2  # for more, packing a panel of keys once is quicker than turning it for each
+STREAMED_KEYS = 16  # their values are read across before the next ones', as they lie in memory
+
+
+@inlined
+def _key_at(tile: Tile, tensor: Heads, position: int) -> int:
+    """The address of a key or a value of the tile's sequence."""
+    task, row = tile.task, tile.key_start + position
+    if task.pages.slot != ABSENT:
+        page = load_int64(element_at(tile, task.pages, tile.sequence, position // task.page_rows))
+        page = max(0, min(page, task.key_rows // task.page_rows - 1))
+        row = page * task.page_rows + position % task.page_rows
+    return element_at(tile, tensor, row, tile.shared_head)
+
+
+@inlined
+def _left_in_page(tile: Tile, position: int) -> int:
+    return tile.task.page_rows - position % tile.task.page_rows
+
+
+@native
+def _pack(
+    tile: Tile, tensor: Heads, first: int, keys: int, skipped: int, size: int, key_step: int,
+    step: int,
+) -> None:  # fmt: skip
+    """Copy part of some keys or values to the panel, a page at a time."""
+    done = 0
+    while done < keys:
+        count = min(keys - done, _left_in_page(tile, first + done))
+        source = _key_at(tile, tensor, first + done) + skipped * tensor.step
+        to = tile.buffers.panel + done * key_step
+        copy_block(to, key_step, step, source, tensor.row, tensor.step, count, size, tensor.item)
+        done += count
+
+
+@native
+def _sweep(
+    tile: Tile, kernels: Kernels, rows: int, first: int, columns: int, ahead: int, step: int
+) -> None:
+    """One panel of a product, which starts at the column `first`. It fetches from `ahead`."""
+    number, height, row = kernels.count - 1, 0, 0
+    while number > 0 and kernels.widths[number].columns < columns:
+        number -= 1
+    strips = kernels.widths[number].strips
+    while row < rows:
+        while strips[height].rows > rows - row:
+            height += 1
+        call(strips[height].kernel, tile.sweep, row, first * tile.task.item, ahead, step)
+        row += strips[height].rows
+
+
+@native
+def load_rows(tile: Tile, tensor: Heads, buffer: int) -> None:
+    """Copy the tile's queries, or their upstream, to a buffer, head after head."""
+    pitch, item, rows = tile.task.sums_row, tensor.item, tile.queries
+    for number in range(tile.heads):
+        source = element_at(tile, tensor, tile.row, tile.head + number)
+        to = buffer + number * rows * pitch
+        copy_block(to, pitch, item, source, tensor.row, tensor.step, rows, tensor.size, item)
+
+
+@inlined
+def _has_whole_vectors(kernels: Kernels, tensor: Heads) -> bool:
+    """Whether a microkernel can read its rows where they lie, and stay inside them."""
+    lanes = kernels.widths[kernels.count - 1].columns
+    return tensor.step == tensor.item and tensor.size % lanes == 0
+
+
+@inlined
+def _turn(tile: Tile, left: int, right: Heads, out: int, position: int) -> None:
+    """A panel of scores for a row or two, without packing it. Their values are fetched too."""
+    task, kernels, source = tile.task, tile.task.stored, _key_at(tile, right, position)
+    ahead = _key_at(tile, task.value, position) - source
+    for key in range(0, kernels.widths[0].columns, kernels.widths[kernels.count - 1].columns):
+        for row in range(tile.heads * tile.queries):
+            a, to = left + row * task.sums_row, out + row * task.scores_row + key * task.item
+            call(kernels.turning, a, source + key * right.row, right.row, right.size, 0, to, ahead)
+
+
+@native
+def multiply_by_rows(tile: Tile, left: int, right: Heads, out: int) -> None:
+    """Each of the tile's rows in the buffer `left`, times each of its keys or values."""
+    task, sweep = tile.task, tile.sweep
+    width = task.stored.widths[0].columns
+    sweep.a, sweep.a_row, sweep.a_step = left, task.sums_row, task.item
+    sweep.b, sweep.b_row, sweep.terms = tile.buffers.panel, width * right.item, right.size
+    sweep.start, sweep.earlier, sweep.sums_row = 0, 0, 0
+    sweep.out, sweep.out_row = out, task.scores_row
+    rows, may_turn = tile.heads * tile.queries, _has_whole_vectors(task.stored, right)
+    for first in range(0, tile.keys, width):
+        count, position = min(width, tile.keys - first), tile.first_key + first
+        if may_turn and rows <= TURNED_ROWS and min(count, _left_in_page(tile, position)) == width:
+            _turn(tile, left, right, out + first * task.item, position)
+        else:
+            _pack(tile, right, position, count, 0, right.size, right.item, sweep.b_row)
+            values = _key_at(tile, task.value, position)
+            _sweep(tile, task.stored, rows, first, count, values, CACHE_LINE)
+
+
+@inlined
+def _aim_at_sums(tile: Tile, terms: int, a_row: int, a_step: int) -> None:
+    sweep, sums, pitch = tile.sweep, tile.buffers.sums, tile.task.sums_row
+    sweep.a, sweep.a_row, sweep.a_step, sweep.terms = tile.buffers.scores, a_row, a_step, terms
+    sweep.start, sweep.earlier, sweep.sums_row = 0, sums, pitch
+    sweep.out, sweep.out_row = sums, pitch
+
+
+@inlined
+def _add_in_place(tile: Tile, right: Heads) -> None:
+    """For a few rows, which use a value too little to pack it. The chains go on from page to page,
+    and the next block's keys are fetched meanwhile."""
+    task, sweep, chains, done = tile.task, tile.sweep, tile.buffers.panel, 0
+    width, rows = task.stored.widths[0].columns, tile.heads * tile.queries
+    while done < tile.keys:
+        position = tile.first_key + done
+        sweep.terms = min(tile.keys - done, min(_left_in_page(tile, position), STREAMED_KEYS))
+        is_last = done + sweep.terms == tile.keys
+        sweep.a, sweep.start = tile.buffers.scores + done * task.item, chains if done else 0
+        sweep.earlier = tile.buffers.sums if is_last else 0
+        sweep.out = tile.buffers.sums if is_last else chains
+        source = _key_at(tile, right, position)
+        ahead = _key_at(tile, task.key, min(position + KEY_BLOCK, tile.key_count - 1))
+        for first in range(0, right.size, width):
+            sweep.b, sweep.b_row = source + first * right.item, right.row
+            _sweep(tile, task.stored, rows, first, width, ahead + first * right.item, task.key.row)
+        done += sweep.terms
+
+
+@native
+def add_over_keys(tile: Tile, right: Heads) -> None:
+    """Add the tile times its keys or values to the queries' sums."""
+    task, sweep = tile.task, tile.sweep
+    width = task.stored.widths[0].columns
+    _aim_at_sums(tile, tile.keys, task.scores_row, task.item)
+    if tile.heads * tile.queries <= TALL and right.step == right.item and right.size % width == 0:
+        _add_in_place(tile, right)
+        return
+    sweep.b, sweep.b_row = tile.buffers.panel, width * right.item
+    for first in range(0, right.size, width):
+        count = min(width, right.size - first)
+        _pack(tile, right, tile.first_key, tile.keys, first, count, sweep.b_row, right.item)
+        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, sweep.b, 0)
+
+
+@native
+def add_over_queries(tile: Tile, right: int) -> None:
+    """Add the tile's transpose times a buffer of queries or upstreams to the keys' sums."""
+    task = tile.task
+    width = task.working.widths[0].columns
+    _aim_at_sums(tile, tile.queries, task.item, task.scores_row)
+    for first in range(0, task.out.size, width):
+        tile.sweep.b, tile.sweep.b_row = right + first * task.item, task.sums_row
+        _sweep(tile, task.working, tile.keys, first, min(width, task.out.size - first), right, 0)

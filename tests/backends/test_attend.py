@@ -1,0 +1,153 @@
+"""Attention over sequences whose lengths are data."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+
+from opserve_kernels.backends import open_backend
+from opserve_kernels.execute import execute
+from tests.backends.attending import Case, random_case, starts_of
+from tests.backends.paths.guards import Guards
+from tests.graphs.support import backend, run_executable
+from tests.ops.accuracy import assert_same_bits
+
+SIMULATED = pytest.param("simulated", marks=pytest.mark.slow)
+SHORT = {"lengths": (0, 1, 2, 7, 33, 100), "sizes": (1, 5, 16, 40)}  # a simulated GPU is slow
+
+
+def seeds(quick, all_told):
+    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, all_told))
+    return [*range(quick), *slow]
+
+
+def assert_right(case, results):
+    for name, wanted in case.expected().items():
+        digits = {"float64": 1e-12, "float32": 2e-5}.get(results[name].dtype.name, 1e-2)
+        slack = digits * max(1, np.abs(wanted).max())
+        np.testing.assert_allclose(results[name].astype(float), wanted, 0, slack, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 100))
+def test_values_and_gradients_follow_the_formulas(seed):
+    case = random_case(seed, dtypes=["float32"] if seed < 6 else None)
+    results = case.run(backend("llvm", 1))
+    assert_right(case, results)
+    assert_same_bits(case.run(backend("llvm", 3)), results)
+    assert_right(case, case.run(backend("numpy")))
+
+
+def test_the_formulas_gradients_match_finite_differences():
+    case = next(
+        case
+        for case in (random_case(seed, (3, 4, 6, 7, 9), ["float64"]) for seed in range(200))
+        if case.drops and {"bias", "upstream"} <= set(case.arrays) and case.before
+    )
+    rng, expected = np.random.default_rng(0), case.expected()
+    for name in ("query", "key", "value", "bias"):
+        step = 1e-6 * rng.normal(size=case.arrays[name].shape)
+        moved = (case.arrays | {name: case.arrays[name] + sign * step} for sign in (1, -1))
+        high, low = (dataclasses.replace(case, arrays=each).expected()["out"] for each in moved)
+        change = ((high - low) * case.arrays["upstream"]).sum() / 2
+        assert change == pytest.approx((expected[name] * step).sum(), rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 16))
+def test_a_simulated_gpu_gives_the_same_values(seed):
+    case = random_case(seed, **SHORT)
+    expected = case.run(backend("llvm", 1))
+    for name, result in case.run(backend("simulated")).items():
+        assert np.array_equal(result, expected[name]), name
+
+
+def packed(rng, lengths, dtype="float32", **options):
+    rows, starts = sum(lengths), starts_of(lengths)
+    shapes = {"query": (2, 16), "upstream": (2, 16), "key": (1, 16), "value": (1, 16)}
+    arrays = {name: rng.normal(size=(1, rows, *shape)) for name, shape in shapes.items()}
+    arrays = {n: x.astype(dtype if n in ("key", "value") else "f4") for n, x in arrays.items()}
+    return Case(arrays | {"query_starts": starts, "key_starts": starts}, max(lengths), **options)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1100, 1100), (600, 1300), (1300, 600)])
+def test_skipping_hidden_keys_gives_the_bits_of_masking_them(queries, keys):
+    rng = np.random.default_rng(0)
+    arrays = {n: rng.standard_normal((1, keys, 1, 8), "f4") for n in ("key", "value")}
+    arrays |= {"query": rng.standard_normal((1, queries, 1, 8), "f4")}
+    arrays |= {"query_starts": starts_of([queries]), "key_starts": starts_of([keys])}
+    mask = np.where(np.tri(queries, keys, keys - queries), 0, -np.inf).astype("f4")
+    skipping, masking = Case(arrays, keys, after=0), Case(arrays | {"mask": mask[None, None]}, keys)
+    assert_same_bits(skipping.run(backend("llvm")), masking.run(backend("llvm")))
+
+
+@pytest.mark.parametrize("name", ["llvm", SIMULATED])
+@pytest.mark.parametrize("window", [{}, {"before": 20, "after": 0}], ids=str)
+def test_each_of_64_lengths_gets_the_bits_that_it_gets_alone(name, window):
+    rng = np.random.default_rng(0)
+    lengths = rng.permutation(range(1, 65) if name == "simulated" else range(1, 576, 9)).tolist()
+    case = packed(rng, lengths, **window)
+    if name == "simulated":
+        del case.arrays["upstream"]
+    together, starts = case.run(backend(name)), case.arrays["query_starts"]
+    for length, start in zip(lengths, starts, strict=False):
+        own = np.s_[:, start : start + length]
+        arrays = {
+            n: starts_of([length]) if x.ndim == 1 else x[own].copy() for n, x in case.arrays.items()
+        }
+        alone = dataclasses.replace(case, arrays=arrays, longest=length).run(backend(name))
+        assert_same_bits({n: result[own] for n, result in together.items()}, alone)
+
+
+@pytest.mark.parametrize("name", ["llvm", SIMULATED])
+@pytest.mark.parametrize(("dtype", "window"), [("float32", {}), ("bfloat16", {"before": 50})])
+def test_decoding_from_pages_gives_the_bits_of_the_whole_prompt(name, dtype, window):
+    rng, length, page_rows = np.random.default_rng(0), 288, 16
+    case = packed(rng, [length], dtype, after=0, **window)
+    del case.arrays["upstream"]
+    whole, pages = case.run(backend(name))["out"], rng.permutation(length // page_rows)
+    places = (pages[:, np.newaxis] * page_rows + np.arange(page_rows)).ravel()
+    for chunk in (1, 9):
+        cache = {n: np.full_like(case.arrays[n], np.nan) for n in ("key", "value")}
+        arrays = cache | {"query": case.arrays["query"][:, :chunk], "pages": pages[np.newaxis]}
+        arrays |= dict.fromkeys(["query_starts", "key_starts"], starts_of([chunk]))
+        step = dataclasses.replace(case, arrays=arrays, page_rows=page_rows)
+        executable = backend(name).compile(step.program())  # one plan for every position
+        for end in range(chunk, length + 1, chunk):
+            new = np.s_[end - chunk : end]
+            for n, rows in cache.items():
+                rows[:, places[new]] = case.arrays[n][:, new]
+            arrays |= {"query": case.arrays["query"][:, new].copy(), "key_starts": starts_of([end])}
+            assert (
+                run_executable(executable, [], arrays)["out"].tobytes() == whole[:, new].tobytes()
+            )
+
+
+@pytest.mark.parametrize("seed", seeds(4, 60))
+def test_any_offsets_and_pages_stay_inside_the_tensors_and_fill_the_result(seed):
+    case, rng = (
+        random_case(seed, dtypes=["float32"] if seed < 4 else None),
+        np.random.default_rng(seed),
+    )
+    for name in {"query_starts", "key_starts", "pages"} & set(case.arrays):
+        wild = rng.choice([-(2**63), -3, 0, 9, 200, 2**63 - 1], case.arrays[name].shape)
+        case.arrays[name] = np.where(
+            rng.random(wild.shape) < 0.2 * (seed % 4), wild, case.arrays[name]
+        )
+    program, guards, llvm = case.program(), Guards(random.Random(seed)), open_backend("llvm")
+    guards.poison = 0xFF  # NaN
+    llvm.take_arena, llvm.give_back = guards.poisoned, lambda _: None
+    inputs = {name: guards.poisoned(x.size, x.dtype.name) for name, x in case.stored.items()}
+    for name, values in case.stored.items():
+        inputs[name][:] = values.ravel()
+    results = {name: guards.poisoned(t.size, t.dtype) for name, t in program.results.items()}
+    execute(llvm.compile(program), [], inputs, results)
+    guards.check_margins()
+    assert not np.isnan(results["out"]).any()
+
+
+def test_memory_is_linear_in_the_length():
+    def held(length):
+        case = packed(np.random.default_rng(0), [length], after=0)
+        return backend("llvm", 1).compile(case.program()).temporary_bytes
+
+    assert held(16_384) <= 4 * held(4096) < 16_384 * 1024
