@@ -150,7 +150,7 @@ def clip(
     """The upper limit wins where the two cross. Before opset 11 they were attributes. A limit that
     is left out is the dtype's largest finite number."""
     if x.dtype in FLOATS:
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
         limits = {"min": -largest, "max": largest} | limits
     for formula, limit in (_raised, low or limits.get("min")), (_capped, high or limits.get("max")):
         if isinstance(limit, Tensor) and limit.size != 1:
