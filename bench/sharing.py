@@ -153,7 +153,7 @@ def _rate(connections: list[Connection], seconds: float = BATCHING_SECONDS) -> f
 
 def _batching(served: Served, ops: Client) -> Report:
     file = hf_hub_download(*models.MINILM_ONNX)
-    ops.put("alone", file)
+    ops.put("alone", file, batch=False)
     ops.put("batched", file, batch=True)
     sentences = [
         {
