@@ -73,6 +73,7 @@ def test_an_op_of_format_1_keeps_its_fingerprint_until_its_plug_in_changes(tmp_p
             assert [stamp_of(server, f"bent@{p}") for p in (1, "0e885bd694a769a7")] == [pinned] * 2
 
 
+@pytest.mark.slow
 def test_format_2_opens(start_server, tmp_path):
     """Ann stored `m` twice, sharing the second, and `gone`, which she deleted after Bob's workspace
     had pinned it. Bob's `outer` uses m@2, and is his alone. Each version is stamped as below."""

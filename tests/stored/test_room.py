@@ -63,6 +63,7 @@ def test_one_team_cannot_take_every_op(keyed):
     store(keyed, "c", stamped_graph(1))
 
 
+@pytest.mark.slow
 def test_one_team_cannot_take_every_byte(keyed):
     store(keyed, "a", of_size(780_000), **ANN)
     assert_problem(put(keyed, "more", of_size(40_000), **ANN), 507, "out_of_memory", "other teams")
@@ -82,6 +83,7 @@ def test_old_versions_make_room_only_as_far_as_they_must(keyed):
     assert (versions(keyed, "a"), stamp_of(keyed, "a")) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_version_that_a_workspace_holds_still_counts(keyed):
     first = store(keyed, "a", of_size(500_000), **ANN)["version"]
     space = keyed.http.post("/workspaces", **ANN).json()["id"]

@@ -1,5 +1,7 @@
 """With keys on, a stored op is its team's alone until it is shared."""
 
+import random
+
 import pytest
 
 from opserve_client import Client, Graph
@@ -148,3 +150,41 @@ def test_another_teams_run_goes_on_whatever_becomes_of_its_base(keyed):
     assert stamp_of(keyed, "base", **BOB) == 404
     assert stamp_of(keyed, store(keyed, "mine", wrapping(pinned), **BOB)["name"], **BOB) == 1
     keyed.http.delete(f"/workspaces/{space}", **BOB)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_a_pin_has_one_answer_and_only_for_those_who_may_have_it(keyed, seed):
+    """Two teams store, roll back, pin and delete two names at random."""
+    chance, teams = random.Random(seed), {"ann": ANN, "bob": BOB}
+    spaces = {name: keyed.http.post("/workspaces", **t).json()["id"] for name, t in teams.items()}
+    made, held = {}, set()  # each version's stamp, maker and `share`; and each team's pins
+    for step in range(1, 81):
+        name, who = f"{chance.choice('pq')}{seed}", chance.choice(list(teams))
+        team, act, earlier = teams[who], chance.random(), chance.choice([*made] or [name])
+        options = chance.choice([{}, {}, {"share": True}, {"share": False}])
+        reply, stamp = None, step
+        if act < 0.45:
+            reply = put(keyed, name, stamped_graph(stamp), params=options, **team)
+        elif act < 0.65 and made:
+            reply, stamp = based(keyed, name, earlier, team, **options), made[earlier][0]
+        elif act < 0.8:
+            keyed.http.delete(f"/ops/{name}", **team)
+        elif stamp_of(keyed, earlier, params={"workspace": spaces[who]}, **team) < 400:
+            held.add((who, earlier))
+        if reply is not None and reply.is_success:
+            spelling = f"{name}@{reply.json()['version']}"
+            assert spelling not in made
+            made[spelling] = stamp, who, reply.json()["share"]
+            assert stamp_of(keyed, spelling, **team) == stamp
+        assert reply is None or reply.status_code < 500
+        for spelling in chance.sample([*made], min(2, len(made))):
+            stamp, maker, is_shared = made[spelling]
+            allowed = {404, 409} | ({stamp} if is_shared or maker == who else set())
+            got = stamp_of(keyed, spelling, **team)
+            assert got == stamp if (who, spelling) in held else got in allowed
+    assert len(made) > 10
+    assert held
+    for who, spelling in held:
+        assert stamp_of(keyed, spelling, **teams[who]) == made[spelling][0]
+    for space in spaces.values():
+        keyed.http.delete(f"/workspaces/{space}")
