@@ -141,14 +141,14 @@ class Store:
 
         return await self._in_turn(work, arena)
 
-    async def make_room(self, subject: str, owner: str, reserved: int) -> None:
+    async def make_room(self, subject: str, owner: str, reserved: int, *, may_drop: bool) -> None:
         """Make room for bytes that `room.other_bytes` has just begun to count, or raise a 507.
 
         Since they are reserved first, two front ends cannot both take the last bytes.
         """
 
         def decide(now: Ledger) -> Ledger:
-            return self.room.fit(subject, now, now, owner, reserved)
+            return self.room.fit(subject, now, now, owner, reserved, may_drop=may_drop)
 
         await self.change(lambda shelf: shelf.change(decide))
 

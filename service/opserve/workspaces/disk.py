@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
-from opserve.store.records import Ledger
 from opserve.store.store import Store
 from opserve.teams import Teams
 from opserve.worker import jobs
@@ -76,14 +75,10 @@ class Disk:
     ) -> AsyncIterator[None]:
         assert self._pool.state_dir is not None
         saved = SavedWorkspaces(self._pool.state_dir)
-
-        def decide(now: Ledger) -> Ledger:
-            return self._store.room.fit("workspace", now, now, owner, nbytes, may_drop=may_drop)
-
         async with self._reserving:
             try:
                 await on_disk(saved.reserve, workspace_id, nbytes)
-                await self._store.change(lambda shelf: shelf.change(decide))
+                await self._store.make_room("workspace", owner, nbytes, may_drop=may_drop)
             except BaseException:
                 await asyncio.to_thread(saved.release, workspace_id, nbytes)
                 raise
