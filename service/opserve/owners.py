@@ -5,12 +5,12 @@ checked against that hash. A key that is gone cannot, so what it owned goes by t
 """
 
 import logging
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from opserve.pool.base import Pool
+from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.store.reassign import reassign_ops
@@ -153,7 +153,7 @@ class Owners:
             if problem.code not in ("unknown_workspace", "workspace_lost"):
                 raise
             return False
-        await self._pool.claim_workspace(identity.owner, identity.id, sys.maxsize)
+        await self._pool.claim_workspace(identity.owner, identity.id, NO_LIMIT)
         return True
 
 

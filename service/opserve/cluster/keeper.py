@@ -22,12 +22,13 @@ OVERDUE_SECONDS = 60  # after which calls no longer wait for a worker to start
 
 class Keeper:
     """If it dies, Ray calls the constructor again with the same secret, and it finds the workers
-    by name. Only the ledger is lost."""
+    by name. Only the ledger is lost, and the front ends fill that again."""
 
     def __init__(self, secret: bytes, settings: PoolSettings) -> None:
         self._secret = secret
         self._settings = settings
-        self._ledger = Ledger()
+        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+        self._ledger = Ledger(has_forgotten=is_restart)
         self._supervisors: dict[str, Supervisor] = {}
         self._gpus = 0
         self._knows_the_nodes = asyncio.Event()

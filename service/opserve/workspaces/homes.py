@@ -7,13 +7,13 @@ has let it go, its record in the state folder says what became of it.
 
 import asyncio
 import logging
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 from opserve.calls.turns import Turns
 from opserve.pool.base import LOST, Pool
 from opserve.pool.handle import WorkerHandle
+from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
 from opserve.teams import Teams
@@ -126,7 +126,7 @@ class Homes:
             return  # its record now says that it is damaged, or else this worker has died too
         if not answer.is_stale:
             worker.expect_workspaces(+1)
-            await self._pool.claim_workspace(identity.owner, record.id, sys.maxsize)
+            await self._pool.claim_workspace(identity.owner, record.id, NO_LIMIT)
 
     async def records(self) -> list[Record]:
         """Every record that can be read. Each of the others is reported once."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from opserve.calls.turns import Turns
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
+from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError
 from opserve.teams import Team
@@ -27,15 +28,15 @@ class Limits:
         """Count a workspace. Call this after it is made, or a recount would drop it as missing."""
         pool, most = self._pool, self._most_workspaces
         tag = owner_tag(team.owner, pool.secret)
-        while counted := await pool.claim_workspace(tag, workspace_id, most):
+        while (counted := await pool.claim_workspace(tag, workspace_id, most)) is not None:
             living = {listed.identity.id for _, listed in await self._in_memory(team)}
-            if living.issuperset(counted):
+            if not counted:  # the ledger has forgotten them
+                for older in living - {workspace_id}:
+                    await pool.claim_workspace(tag, older, NO_LIMIT)
+            elif living.issuperset(counted):
                 raise self._too_many()
-            await pool.release_workspaces(tag, list(set(counted) - living))
-        # On Ray, a keeper that has restarted has forgotten the older ones.
-        reported = sum(w.usage.by_owner.get(tag, jobs.Held()).workspaces for w in pool.workers)
-        if reported >= most and len(await self._in_memory(team)) > most:
-            raise self._too_many()
+            else:
+                await pool.release_workspaces(tag, list(set(counted) - living))
 
     async def _in_memory(self, team: Team) -> list[tuple[WorkerHandle, jobs.Listed]]:
         survey = jobs.Survey(owner_tag(team.owner, self._pool.secret))
