@@ -47,7 +47,7 @@ with Client() as ops, ops.workspace() as space, Client(api_key=os.getenv("OTHER_
     before = space.run(trainer.graph(classify), {"ids": ids[held_out]}).outputs["out"]
     batches = np.random.default_rng(0).choice(np.flatnonzero(~held_out), (STEPS, BATCH))
     losses = [trainer.step({"ids": ids[b], "labels": labels[b]}).loss for b in tqdm(batches)]
-    trainer.publish("sentiment", classify)
+    trainer.publish("sentiment", classify, share=True)
     after = other.call("sentiment", {"ids": ids[held_out]}).outputs["out"]
 for when, logits in {"before": before, "after": after}.items():
     print(f"{when}: {np.mean(logits.argmax(1) == labels[held_out]):.1%} of {len(logits)} held out")

@@ -135,7 +135,7 @@ def dinov2(is_tiny: bool) -> Source:
     return Source(module, samples, "last_hidden_state")
 
 
-def from_pytorch(source: Source, path: Path, *, is_legacy: bool) -> list[Inputs]:
+def from_pytorch(source: Source, path: Path, *, is_legacy: bool, **options: Any) -> list[Inputs]:
     import torch
 
     first, second = source.samples
@@ -168,6 +168,7 @@ def from_pytorch(source: Source, path: Path, *, is_legacy: bool) -> list[Inputs]
         dynamo=not is_legacy,
         verbose=False,
         **sizes,
+        **options,
     )
     return source.samples
 
@@ -202,6 +203,15 @@ TINY = ["paddle", *(name + style for name in list(PYTORCH)[:4] for style in ("",
 FULL = ["minilm", *TINY, "t5-legacy", "whisper", "distilbert", "mpnet", "dinov2"]
 
 
+def drop_notes(model: onnx.ModelProto) -> None:
+    """The exporter's notes are most of a tiny file, and name its machine's paths."""
+    graph = model.graph
+    del graph.value_info[:]
+    for message in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        message.ClearField("metadata_props")
+        message.ClearField("doc_string")
+
+
 def export(name: str, folder: Path, is_tiny: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.onnx")
@@ -213,12 +223,8 @@ def export(name: str, folder: Path, is_tiny: bool) -> None:
             source = PYTORCH[name.removesuffix("-legacy")](is_tiny)
             samples = from_pytorch(source, path, is_legacy=name.endswith("-legacy"))
         model = onnx.load(path)  # which takes in the weights that lie in a file beside it
-    if is_tiny:  # the exporter's notes are most of such a file, and name its machine's paths
-        graph = model.graph
-        del graph.value_info[:]
-        for message in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
-            message.ClearField("metadata_props")
-            message.ClearField("doc_string")
+    if is_tiny:
+        drop_notes(model)
     onnx.save(model, folder / f"{name}.onnx")
     arrays = {f"{n}/{k}": array for n, inputs in enumerate(samples) for k, array in inputs.items()}
     np.savez_compressed(folder / f"{name}.npz", **arrays)

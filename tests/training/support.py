@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from opserve_client import Graph, Trainer, warmup_then_decay
+from tests.support import samples
+from tests.support.server import ROOT
 
 
 def recorded(name):
@@ -21,13 +24,13 @@ BATCHES = [
 X = {"x": BATCHES[0]["x"]}
 
 
-def put_mlp(ops, weights=FIRST):
+def put_mlp(ops, weights=FIRST, **options):
     g = Graph()
     hidden = g.gelu(g.input("x") @ g.stored("one") + g.stored("one.bias"))
     g.output(y=hidden @ g.stored("two"))
     with ops.workspace() as space:
         space.update(weights)
-        return space.put("mlp", g)
+        return space.put("mlp", g, **options)
 
 
 def classify(g, p=0):
@@ -64,3 +67,14 @@ def losses(trainer, batches):
 
 def bits(tensors):
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in tensors.items()}
+
+
+def manuals_write_back():
+    page = (ROOT / "docs/fine-tuning.md").read_text()
+    (block,) = (block for block in samples.blocks(page) if "def write_back" in block.code)
+    exec(block.code, namespace := {})
+    return namespace["write_back"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -7,8 +7,6 @@ from scipy.special import erf
 from opserve_client import Client, Graph, Trainer
 from tests.onnx.support import assert_close, by_onnx_runtime, tiny
 from tests.stored.support import version_folders
-from tests.support import samples
-from tests.support.server import ROOT
 from tests.training.support import (
     BATCHES,
     FIRST,
@@ -18,6 +16,7 @@ from tests.training.support import (
     classify,
     loss_with_dropout,
     losses,
+    manuals_write_back,
     put_mlp,
     trainer_in,
 )
@@ -59,7 +58,7 @@ def test_the_published_op_has_the_trained_weights_and_no_dropout(ops, space, opt
 
 
 def test_dropout_inside_the_base_is_on_in_steps_and_off_once_published(ops, space):
-    (g := Graph()).output(y=g.dropout(g.input("x") * np.ones(256), p=0.5).out)
+    (g := Graph()).output(y=g.dropout(g.input("x") @ np.eye(256), p=0.5).out)
     ops.put("noisy", g)
 
     def model(g):
@@ -78,7 +77,7 @@ def test_a_published_op_shares_the_frozen_weights_and_serves_other_keys(start_se
         put_mlp(ops, wide)
         trainer = trainer_in(ops, space, train=())
         trainer.step(BATCHES[0])
-        trainer.publish("tuned", classify)
+        trainer.publish("tuned", classify, share=True)
         expected = space.run(trainer.graph(classify), X).outputs
     small, large = sorted(
         (folder / "weights.safetensors").stat().st_size for folder in version_folders(tmp_path)
@@ -99,13 +98,6 @@ def test_lora_starts_at_the_base_and_changes_it_by_a_matrix_of_low_rank(ops, spa
     assert np.linalg.matrix_rank(change, tol=1e-12) == 2
     a, b = space["mlp/two.lora_a"], space["mlp/two.lora_b"]
     np.testing.assert_allclose(change, 3 * a @ b, atol=1e-12)
-
-
-def manuals_write_back():
-    page = (ROOT / "docs/fine-tuning.md").read_text()
-    (block,) = (block for block in samples.blocks(page) if "def write_back" in block.code)
-    exec(block.code, namespace := {})
-    return namespace["write_back"]
 
 
 @pytest.mark.parametrize(

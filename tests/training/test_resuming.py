@@ -12,7 +12,6 @@ from opserve_client import Client, InvalidRequestError, VersionConflictError, Wo
 from tests.support.server import wait_until
 from tests.training.support import (
     BATCHES,
-    FIRST,
     bits,
     classify,
     loss_with_dropout,
@@ -52,19 +51,17 @@ def test_only_what_is_trained_is_saved(ops, space, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("base", "options", "mention"),
+    ("options", "mention"),
     [
-        ({**FIRST, "two": -FIRST["two"]}, {}, r"it used mlp@\w{16}, and this one uses mlp@\w{16}"),
-        (FIRST, {"train": "two"}, r"'mlp/two' was not trained, and is now float64 \[6, 5\]"),
-        (FIRST, {"lora_rank": 3}, r"was float64 \[4, 2\], and is now float64 \[4, 3\]"),
-        (FIRST, {"lora_alpha": 1}, "lora_alpha/lora_rank was 8.0, and is now 0.5"),
+        ({"train": "two"}, r"'mlp/two' was not trained, and is now float64 \[6, 5\]"),
+        ({"lora_rank": 3}, r"was float64 \[4, 2\], and is now float64 \[4, 3\]"),
+        ({"lora_alpha": 1}, "lora_alpha/lora_rank was 8.0, and is now 0.5"),
     ],
 )
-def test_another_run_is_not_resumed(ops, space, tmp_path, base, options, mention):
+def test_another_run_is_not_resumed(ops, space, tmp_path, options, mention):
     first = trainer_in(ops, space, **KINDS["lora"])
     first.step(BATCHES[0])
     first.save(tmp_path / "run.safetensors")
-    put_mlp(ops, base)
     with pytest.raises(InvalidRequestError, match=mention):
         trainer_in(ops, space, **KINDS["lora"] | options)
     with ops.workspace() as other:

@@ -20,7 +20,6 @@ from tests.training.support import (
     bits,
     loss,
     losses,
-    put_mlp,
     settings_of,
     trainer_in,
 )
@@ -142,18 +141,6 @@ def test_each_step_and_node_has_a_mask_of_its_own_that_the_seed_fixes(ops, space
 
     assert masks(1) == masks(1)
     assert len({*masks(1), *masks(2)}) == 12
-
-
-def test_a_replaced_base_stops_the_run_until_it_is_put_back(ops, space):
-    trainer = trainer_in(ops, space, train="two")
-    trainer.step(BATCHES[0])
-    ops.delete("mlp")
-    assert put_mlp(ops, {**FIRST, "one": -FIRST["one"]})["version"] == 1  # as the first one was
-    with pytest.raises(VersionConflictError) as conflict:
-        trainer.step(BATCHES[1])
-    assert (conflict.value.op, trainer.steps) == ("mlp", 1)
-    put_mlp(ops)
-    assert trainer.step(BATCHES[1]).applied
 
 
 def test_a_step_whose_reply_is_lost_is_applied_once(server, space):

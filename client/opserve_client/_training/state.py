@@ -1,6 +1,7 @@
 """A trainer's tensors in its workspace. A saved run is these same tensors in a file."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,16 @@ import orjson
 
 from opserve_client._errors import invalid
 from opserve_client._graph import Graph
-from opserve_client._training.weights import Trained, Weights, wide_dtype
+from opserve_client._training.weights import Trained, Weights, stored_name, wide_dtype
+from opserve_client._types import Weight
 from opserve_client.wire.message import Array, quote
 
 STEPS = "trainer.steps"
 SETUP = "trainer.setup"  # JSON, as bytes
+LOSS_SCALE = "trainer.loss_scale"  # only where gradients pass through float16
 UNFINISHED_LOAD = -1  # STEPS, while a file that takes several requests is only partly stored
 _FORMAT = 1
+_FIRST_LOSS_SCALE = 2.0**24  # too high for most models. The first step brings it down.
 
 
 def optimizer_names(name: str, weight: Trained) -> tuple[str, str, str]:
@@ -28,19 +32,39 @@ def state_names(weights: Weights) -> list[str]:
     return list(dict.fromkeys([STEPS, SETUP, *(name for names in own for name in names)]))
 
 
+def side_state(weights: Weights) -> dict[str, Weight | Array | None]:
+    """The rest of the state, which a run without roles may lack: each one's first value."""
+    side = {stored_name(name): f.start for name, f in weights.running.items()}
+    if weights.survey.has_float16:
+        side[LOSS_SCALE] = np.array(_FIRST_LOSS_SCALE)
+    return side
+
+
 def setup_of(weights: Weights) -> dict[str, Any]:
     """The settings that must be unchanged for a saved or resumed run to be valid."""
     return {
         "format": _FORMAT,
-        "ops": weights.fingerprints,
+        "ops": weights.survey.fingerprints,
         "weights": {name: f"{w.dtype} {w.shape}" for name, w in weights.trained.items()},
-        "lora_scale": weights.lora.scale if weights.adapted() else None,
+        "lora_scale": weights.lora_scale if weights.adapted else None,
+        "by_role": weights.by_role,
     }
+
+
+def missing_state(weights: Weights, present: Collection[str]) -> Graph:
+    """A graph that starts the side state that is not `present`, and pins the stored ops."""
+    g = Graph()
+    for weight in weights.survey.one_weight_of_each():
+        g.cast(weight, dtype="float32")  # nothing needs the result, so it is not computed
+    for name, start in side_state(weights).items():
+        if name not in present and start is not None:
+            g.keep(name, g.scale(start, scale=1))
+    return g
 
 
 def first_state(weights: Weights) -> Graph:
     """A graph that stores the whole initial state in one run, so it is never half written."""
-    g = Graph()
+    g = missing_state(weights, ())
     g.keep(STEPS, g.cast(0, dtype="int64"))
     setup = np.frombuffer(orjson.dumps(setup_of(weights)), np.uint8)
     g.keep(SETUP, g.cast(setup, dtype="uint8"))
@@ -54,6 +78,18 @@ def first_state(weights: Weights) -> Graph:
         for moment in moments:
             g.keep(moment, g.full_like(wide, fill_value=0))
     return g
+
+
+def origin_of(saved: Array | None) -> tuple[dict[str, str], bool]:
+    """The fingerprints that a run used, and whether it chose its weights by their roles.
+
+    A setup that cannot be read counts as a new run's here, and `check_can_resume` refuses it.
+    """
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if saved is not None and (setup := orjson.loads(saved.tobytes()))["format"] == _FORMAT:
+            pins = {op: str(pin) for op, pin in dict(setup["ops"]).items()}
+            return pins, bool(setup.get("by_role"))
+    return {}, True
 
 
 def check_can_resume(subject: str, saved: Array, weights: Weights) -> None:

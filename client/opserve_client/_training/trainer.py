@@ -1,5 +1,6 @@
 """Fine-tune stored ops, and tensors of a workspace, with one request for each step."""
 
+import functools
 import math
 import numbers
 import os
@@ -19,16 +20,18 @@ from opserve_client._errors import ConnectionFailedError, VersionConflictError, 
 from opserve_client._graph import Graph
 from opserve_client._graph_requests import check_names
 from opserve_client._training import state
-from opserve_client._training.graphs import InferenceGraph, LossGraph
-from opserve_client._training.patterns import Names
+from opserve_client._training.graphs import InferenceGraph, LossGraph, StepGraph
+from opserve_client._training.patterns import Names, Patterns
+from opserve_client._training.scaling import run_scaled
 from opserve_client._training.schedules import Schedule
 from opserve_client._training.state import SETUP, STEPS, UNFINISHED_LOAD
+from opserve_client._training.survey import Survey
 from opserve_client._training.update import EXPECTED_STEPS, LOSS, NORM, RATE, Optimizer, add_update
-from opserve_client._training.weights import Lora, Weights, stored_name
+from opserve_client._training.weights import Choice, Weights, float_array, own_specs, stored_name
 from opserve_client._types import Reply, TensorLike
 from opserve_client._values import Value
 from opserve_client._workspaces import Workspace
-from opserve_client.wire.message import Array, quote
+from opserve_client.wire.message import Array, label, quote
 
 Model = Callable[[Graph], Value | Mapping[str, Value]]
 
@@ -48,10 +51,11 @@ class Trainer:
     made on a workspace which has been trained in goes on from there.
 
     `train`, `freeze`, `no_decay` and `lora` take names, or patterns such as "*.bias". They choose
-    among the weights of the stored ops that the loss calls, and the tensors that it reads with
-    `stored`. `train` is all of those by default, or none if `lora` is given. `new_weights` has the
-    first values of tensors that are always trained, such as a new head. `learning_rate` may be a
-    function of `steps`. `seed` fixes the dropout masks, and LoRA's first values.
+    among the floats of the stored ops that the loss calls, and the tensors that it reads with
+    `stored`. By default `train` is the layers' parameters that the loss depends on, or none if
+    `lora` is given; `trained` and `frozen` list the outcome. `new_weights` has the first values of
+    tensors that are always trained, such as a new head. `learning_rate` may be a function of
+    `steps`. `seed` fixes the dropout masks, and LoRA's first values.
     """
 
     def __init__(
@@ -82,7 +86,7 @@ class Trainer:
         is_rank = isinstance(lora_rank, numbers.Integral) and lora_rank > 0
         _expect("lora_rank", lora_rank, is_rank, "an integer above 0")
         check_by_name("new_weights", new_weights := {} if new_weights is None else new_weights)
-        options = Optimizer(
+        self._optimizer = Optimizer(
             _number("beta1", beta1, below=1),
             _number("beta2", beta2, below=1),
             _number("epsilon", epsilon, may_be_zero=False),
@@ -90,35 +94,56 @@ class Trainer:
             None if max_norm is None else _number("max_norm", max_norm, may_be_zero=False),
         )
         scale = _number("lora_alpha", lora_alpha, may_be_zero=False) / int(lora_rank)
-        self._workspace, self._learning_rate = workspace, learning_rate
+        self._ops, self._workspace, self._learning_rate = ops, workspace, learning_rate
         self._rate(0)
-        if train is None:
-            train = "*" if lora is None else ()
-        adapters = Lora(() if lora is None else lora, int(lora_rank), scale)
-        self._weights = weights = Weights(ops, train, freeze, no_decay, adapters, seed)
-
-        self._graph = graph = LossGraph(weights, seed)
-        value, held = loss(graph), workspace.describe()["tensors"]
+        train = () if train is None and lora is not None else train
+        self._choice = Choice(
+            None if train is None else Patterns("train", train),
+            Patterns("freeze", freeze),
+            Patterns("no_decay", no_decay),
+            Patterns("lora", () if lora is None else lora),
+            int(lora_rank),
+            scale,
+            {name: float_array(name, tensor) for name, tensor in new_weights.items()},
+            seed,
+        )
+        self._loss = LossGraph()
+        self._value = value = loss(self._loss)
         _expect("loss", value, isinstance(value, Value), "the function to return a graph's value")
-        # A tensor that the loss updates itself, such as a running mean, is not a weight.
-        weights.consider_stored([n for n in graph.read if n not in graph.kept], held, new_weights)
-        weights.check_choice()
-        self._also_saved, names = list(graph.kept), state.state_names(weights)
-        if taken := graph.kept.keys() & names:
-            raise invalid(f"keep: the trainer updates {quote(taken.pop())}, so the loss cannot")
-        self._batch_names = graph._inputs.copy()
-        add_update(graph, value, weights.trained, options)
+        self._loss._own_name("loss", value)
 
-        if not self._resumes(held):
-            workspace.run(state.first_state(weights))
+        # A run with no steps starts afresh, so its settings can change.
+        held = workspace.describe()["tensors"]
+        saved = workspace.fetch([STEPS, SETUP]) if STEPS in held else {}
+        setup = saved[SETUP] if saved.get(STEPS) else None
+        self._weights, self._graph = self._plan(held, setup, "the workspace")
+        if setup is None:
+            workspace.run(state.first_state(self._weights))
+        else:
+            workspace.run(state.missing_state(self._weights, held))
         self._read_steps()
 
-    def _resumes(self, held: Mapping[str, Any]) -> bool:
-        """Whether to resume. A run with no steps starts afresh, so its settings can change."""
-        if STEPS not in held or not (saved := self._workspace.fetch([STEPS, SETUP]))[STEPS]:
-            return False
-        state.check_can_resume("the workspace", saved[SETUP], self._weights)
-        return True
+    def _plan(
+        self, held: Mapping[str, Any], setup: Array | None, subject: str
+    ) -> tuple[Weights, Graph]:
+        """Choose the weights and build a step, for a new run or for the one that has `setup`."""
+        loss, choice, (pins, by_role) = self._loss, self._choice, state.origin_of(setup)
+        # A tensor that the loss updates itself, such as a running mean, is not a weight.
+        read = [name for name in loss.read if name not in loss._keep]
+        own = own_specs(read, held, choice.new)
+        survey = Survey(self._ops, loss, self._value.name, own, pins)
+        weights = Weights(survey, own, choice, by_role=by_role)
+        names = {*state.state_names(weights), *state.side_state(weights)}
+        if absent := [name for name in read if name not in held and name not in names]:
+            raise invalid(f"{label(absent[0])}: expected it in new_weights or in the workspace")
+        if taken := loss._keep.keys() & names:
+            raise invalid(f"keep: the trainer updates {quote(taken.pop())}, so the loss cannot")
+        weights.check_some_are_trained()
+        if setup is not None:
+            state.check_can_resume(subject, setup, weights)
+        graph = StepGraph(weights, choice.seed)
+        add_update(graph, graph.add_loss(loss, self._value), weights, self._optimizer)
+        return weights, graph
 
     def _read_steps(self) -> None:
         self._steps = int(self._workspace[STEPS])
@@ -138,6 +163,18 @@ class Trainer:
         return self._steps
 
     @property
+    def trained(self) -> list[str]:
+        """The weights that get gradients. A stored op's are named "op/weight"."""
+        names = {stored_name(name): name for name in self._weights.tuned}
+        trained = (names.get(name, name) for name in self._weights.trained)
+        return [name for name in trained if name not in self._weights.running]
+
+    @property
+    def frozen(self) -> list[str]:
+        """The other floats. Only running statistics among them change, from each batch's own."""
+        return list(dict.fromkeys([*self._weights.frozen, *self._weights.running]))
+
+    @property
     def step_graph(self) -> Graph:
         """What a step runs. Print it to see the node that an error names."""
         return self._graph
@@ -154,21 +191,19 @@ class Trainer:
         """Train on one batch. If the workspace is not at the step that this trainer last reported,
         nothing changes and VersionConflictError is raised; read `steps`, and go on from there."""
         check_by_name("inputs", inputs := {} if inputs is None else inputs)
-        check_names("inputs", self._batch_names, inputs)
+        check_names("inputs", self._loss._inputs, inputs)
         _check_is_whole(self._steps)
         workspace, steps, rate = self._workspace, self._steps, self._rate(self._steps)
         inputs = {**inputs, RATE: np.array(rate), EXPECTED_STEPS: np.array(steps, np.int64)}
         self._steps_as_of = None
+        run = functools.partial(
+            workspace.run, offset=steps, timeout=timeout, check_nan=check_nan, profile=profile
+        )
         try:
-            reply = workspace.run(
-                self._graph,
-                inputs,
-                attrs,
-                offset=steps,
-                timeout=timeout,
-                check_nan=check_nan,
-                profile=profile,
-            )
+            if self._weights.survey.has_float16:
+                reply = run_scaled(lambda more: run(self._graph, inputs | more, attrs), steps)
+            else:
+                reply = run(self._graph, inputs, attrs)
         except ConnectionFailedError as error:
             if error.code != "reply_lost":
                 raise
@@ -188,54 +223,66 @@ class Trainer:
         )
 
     def graph(self, model: Model) -> Graph:
-        """A graph to run in the workspace, with the trained weights and no dropout. `model`
-        returns its outputs by name, or one value, which is named "out"."""
+        """A graph to run in the workspace, with the trained weights, no dropout, and running
+        statistics in its batch norms. `model` returns its outputs by name, or one value, which is
+        named "out"."""
         return _built(model, InferenceGraph(self._weights))
 
-    def publish(self, name: str, model: Model, *, batch: bool = False) -> dict[str, Any]:
+    def publish(
+        self, name: str, model: Model, *, batch: bool | None = None, share: bool | None = None
+    ) -> dict[str, Any]:
         """Store `graph(model)` as an op, which holds the trained weights and shares the frozen
-        ones. LoRA is merged into the matrices that it adapts. Returns the op's description."""
+        ones. LoRA is merged into the matrices that it adapts. `batch` and `share` are as in
+        `Client.put`. Returns the op's description."""
         _check_is_whole(int(self._workspace[STEPS]))
         graph = _built(model, InferenceGraph(self._weights, is_merged=True))
-        merging, adapted = Graph(), self._weights.adapted()
-        for op, weight in adapted:
-            merging.keep(stored_name(op, weight), self._weights.value(merging, op, weight))
-        if adapted:
+        merging, derived = Graph(), self._weights.derived()
+        for weight in derived:
+            merging.keep(stored_name(weight), self._weights.value(merging, weight))
+        if derived:
             self._workspace.run(merging)
         try:
-            return self._workspace.put(name, graph, batch=batch)
+            return self._workspace.put(name, graph, batch=batch, share=share)
         finally:
-            for op, weight in adapted:
-                self._workspace.remove(stored_name(op, weight))
+            for weight in derived:
+                self._workspace.remove(stored_name(weight))
 
     def weights(self) -> dict[str, Array]:
-        """The trained weights, with LoRA merged. A stored op's are named "op/weight"."""
+        """All that training has changed, with LoRA merged. A stored op's are named "op/weight"."""
         _check_is_whole(int(self._workspace[STEPS]))
         g, weights = Graph(), self._weights
-        values = {f"{op}/{name}": weights.value(g, op, name) for op, name in sorted(weights.tuned)}
-        g.output(**values, **{name: g.stored(name) for name in weights.of_workspace})
+        g.output(**{name: weights.value(g, name) for name in weights.tuned})
         return self._workspace.run(g).outputs
 
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write what is trained, its moments and the step count to a safetensors file."""
         held = self._workspace.describe()["tensors"]
         _check_is_whole(int(self._workspace[STEPS]))
-        names = [*state.state_names(self._weights), *(n for n in self._also_saved if n in held)]
-        self._workspace.save(path, metadata, names=names)
+        others = (n for n in (*state.side_state(self._weights), *self._loss._keep) if n in held)
+        names = dict.fromkeys([*state.state_names(self._weights), *others])
+        self._workspace.save(path, metadata, names=list(names))
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
-        """Go on from a file that `save` wrote, and return its metadata. A file of other weights,
-        or of another version of a stored op, is refused before anything changes."""
+        """Go on from a file that `save` wrote, and return its metadata. It goes on with the
+        versions of the stored ops that the file used. A file of other weights, or of a version that
+        is no longer kept, is refused before anything changes."""
+        workspace, mark = self._workspace, {STEPS: np.array(UNFINISHED_LOAD, np.int64)}
+        held = workspace.describe()["tensors"]
         with _saving.blaming(path):
             saved = Checkpoint(Path(path))
             if SETUP not in saved.names:
                 raise ValueError("expected a file that a trainer's save() wrote")
-            state.check_can_resume(os.fspath(path), saved.read(SETUP), self._weights)
-            if missing := set(state.state_names(self._weights)).difference(saved.names):
+            weights, graph = self._plan(held, saved.read(SETUP), os.fspath(path))
+            side = state.side_state(weights) if weights.by_role else {}
+            if missing := {*state.state_names(weights), *side}.difference(saved.names):
                 raise ValueError(f"expected it to hold {quote(missing.pop())}")
-        workspace, mark = self._workspace, {STEPS: np.array(UNFINISHED_LOAD, np.int64)}
         self._steps_as_of = None
         metadata = workspace._run(_saving.load(workspace._flows, path, mark))
+        spare = set(state.state_names(self._weights)).difference(saved.names, self._loss.read)
+        self._weights, self._graph = weights, graph
+        for name in spare.intersection(held):
+            workspace.remove(name)
+        workspace.run(state.missing_state(weights, saved.names))
         self._read_steps()
         return metadata
 

@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve_client._graph import Graph
-from opserve_client._training.state import STEPS, optimizer_names
-from opserve_client._training.weights import Trained, wide_dtype
+from opserve_client._training.state import LOSS_SCALE, STEPS, optimizer_names
+from opserve_client._training.weights import Weights, stored_name, wide_dtype
 from opserve_client._values import Value
 
 # Values that change at each step are tensors, so the service can reuse its parsed graph.
 RATE, EXPECTED_STEPS = "trainer.rate", "trainer.expected_steps"
+RESCALE = "trainer.rescale"  # what the loss scale is multiplied by, before this step uses it
 LOSS, NORM = "trainer.loss", "trainer.gradient_norm"
 
 
@@ -23,16 +23,27 @@ class Optimizer(NamedTuple):
     max_norm: float | None
 
 
-def add_update(g: Graph, loss: Value, trained: Mapping[str, Trained], options: Optimizer) -> None:
+def add_update(g: Graph, loss: Value, weights: Weights, options: Optimizer) -> None:
+    running = set(map(stored_name, weights.running))
+    trained = {name: weight for name, weight in weights.trained.items() if name not in running}
+    scale = None
+    if weights.survey.has_float16:
+        # Small gradients underflow in float16, so they are found for a multiple of the loss. It is
+        # a power of two, which rounds nothing.
+        scale = g.clip(g.stored(LOSS_SCALE) * g.input(RESCALE), min=2.0**-14, max=2.0**40)
+        g.keep(LOSS_SCALE, scale)
+        loss = loss.astype("float64")
     loss = g.mean(loss)
-    gradients = g.gradients(loss, map(g.stored, trained))
+    gradients = g.gradients(loss if scale is None else loss * scale, map(g.stored, trained))
     norm = g.sqrt(functools.reduce(operator.add, (_sum_of_squares(g, each) for each in gradients)))
+    norm = norm if scale is None else norm / scale
     wide_dtypes = dict.fromkeys(wide_dtype(weight.dtype) for weight in trained.values())
     rates = {dtype: g.input(RATE).astype(dtype) for dtype in wide_dtypes}
-    clips = {}
-    if (limit := options.max_norm) is not None:
-        clip = g.clip(limit / norm, max=1)  # a norm of 0 gives ∞, and so 1
-        clips = {dtype: clip.astype(dtype) for dtype in wide_dtypes}
+    # A norm of 0 gives ∞, and so 1.
+    factor = None if options.max_norm is None else g.clip(options.max_norm / norm, max=1)
+    if scale is not None:
+        factor = (1 if factor is None else factor) / scale
+    factors = {} if factor is None else {dtype: factor.astype(dtype) for dtype in wide_dtypes}
 
     steps = g.stored(STEPS)
     for (name, weight), gradient in zip(trained.items(), gradients, strict=True):
@@ -41,7 +52,7 @@ def add_update(g: Graph, loss: Value, trained: Mapping[str, Trained], options: O
         param, moment1, moment2 = map(g.stored, names)
         results = g.adamw(
             param,
-            gradient * clips[wide] if clips else gradient,
+            gradient * factors[wide] if factors else gradient,
             moment1,
             moment2,
             rate_factor=rates[wide],
@@ -53,10 +64,11 @@ def add_update(g: Graph, loss: Value, trained: Mapping[str, Trained], options: O
             epsilon=options.epsilon,
             weight_decay=options.weight_decay if weight.decays else 0,
         )
-        for kept, result in zip(names, results, strict=True):
+        updated = g.clip(results.param_out, min=0) if weight.is_variance else results.param_out
+        for kept, result in zip(names, (updated, *results[1:]), strict=True):
             g.keep(kept, result)
         if weight.dtype != wide:
-            g.keep(name, results.param_out.astype(weight.dtype))
+            g.keep(name, updated.astype(weight.dtype))
 
     g.keep(STEPS, steps + 1)
     g.output(**{STEPS: steps, LOSS: loss, NORM: norm})

@@ -1,19 +1,21 @@
 """Which weights are trained, what they start from, and what a model uses in their place."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from opserve_client._arrays import as_tensor
-from opserve_client._clients import Client
 from opserve_client._errors import invalid
 from opserve_client._graph import Graph
-from opserve_client._training.patterns import Names, Patterns
+from opserve_client._training.patterns import Patterns
+from opserve_client._training.survey import Float, Survey
 from opserve_client._types import TensorLike, Weight
 from opserve_client._values import Value
 from opserve_client.wire.message import FLOATS, Array, BareList, Ref, label, quote
+
+_USED = "the float weights that the loss uses"
 
 
 class Trained(NamedTuple):
@@ -23,12 +25,20 @@ class Trained(NamedTuple):
     shape: list[int]
     decays: bool
     start: Weight | Array | None  # None: what the workspace holds already
+    is_variance: bool = False  # a batch norm's, which only a run without roles trains
 
 
-class Lora(NamedTuple):
-    patterns: Names
-    rank: int
-    scale: float
+class Choice(NamedTuple):
+    """What the user asked for."""
+
+    train: Patterns | None  # None: the default
+    freeze: Patterns
+    no_decay: Patterns
+    lora: Patterns
+    lora_rank: int
+    lora_scale: float
+    new: Mapping[str, Array]
+    seed: int
 
 
 def wide_dtype(dtype: str) -> Literal["float32", "float64"]:
@@ -42,118 +52,152 @@ def derived_seed(seed: int, purpose: object) -> int:
     return int.from_bytes(digest, "little")
 
 
-def stored_name(op: str, weight: str) -> str:
+def stored_name(name: str) -> str:
     """A weight's name in the workspace, where names may not contain commas."""
-    return f"{op}/{weight}".replace(",", "%2C")
+    return name.replace(",", "%2C")
+
+
+def own_specs(
+    read: Sequence[str], held: Mapping[str, Any], new: Mapping[str, Array]
+) -> dict[str, dict[str, Any]]:
+    """The floats that the loss `read`, of the `new` ones and those that the workspace `held`."""
+    if unread := [name for name in new if name not in read]:
+        raise invalid(
+            f"new_weights: expected a name that the loss reads with stored(), {quote(read)}, got "
+            f"{quote(unread[0])}"
+        )
+    specs = {**held, **{n: {"dtype": x.dtype.name, "shape": x.shape} for n, x in new.items()}}
+    return {
+        name: {"dtype": specs[name]["dtype"], "shape": list(specs[name]["shape"])}
+        for name in read
+        if name in specs and specs[name]["dtype"] in FLOATS
+    }
 
 
 class Weights:
-    """The weights to train. They are chosen while the loss is built, which shows what it uses."""
+    """The weights to train.
+
+    `by_role` is false for a run that was saved before weights had roles. It took every array of the
+    ops that the loss itself calls for a parameter, and each for a separate one.
+    """
 
     def __init__(
-        self, ops: Client, train: Names, freeze: Names, no_decay: Names, lora: Lora, seed: int
+        self, survey: Survey, own: Mapping[str, Any], choice: Choice, *, by_role: bool
     ) -> None:
+        self.survey, self.by_role, self.lora_scale = survey, by_role, choice.lora_scale
         self.trained: dict[str, Trained] = {}  # by their names in the workspace
-        self.tuned: set[tuple[str, str]] = set()  # an op, and a weight that is trained or adapted
-        self.of_workspace: list[str] = []  # those of `trained` that belong to no op
-        self.fingerprints: dict[str, str] = {}  # of the stored ops that the loss uses
-        self.lora = lora
-        self._ops = ops
-        self._seed = seed
-        self._train, self._freeze = Patterns("train", train), Patterns("freeze", freeze)
-        self._no_decay, self._adapt = (
-            Patterns("no_decay", no_decay),
-            Patterns("lora", lora.patterns),
-        )
-        self._descriptions: dict[str, dict[str, Any]] = {}
+        self.tuned: dict[str, Float] = {}  # all that their ops are given, by their own names
+        self.adapted: set[str] = set()
+        self.tied: dict[str, str] = {}  # each to the weight that it is the transpose of
+        of_ops = survey.floats()
+        taken = {stored_name(f.name) for f in of_ops}
+        floats = of_ops + [
+            _own_float(name, spec, survey.uses[name], choice.new.get(name))
+            for name, spec in own.items()
+            if name not in taken and name.rpartition(".lora_")[0] not in taken
+        ]
+        self.running = {f.name: f for f in of_ops if f.is_running and f.is_used}
+        self._choose(floats if by_role else _without_roles(floats), choice)
+        self.frozen = [f.name for f in floats if f.name in self.adapted or f.name not in self.tuned]
+        self.tuned |= self.running
+        # A frozen copy must be given its own value, or it would follow its tuned original.
+        copies = [f for f in of_ops if by_role and f.original in self.tuned]
+        self._parted = {f.name: f for f in copies if f.name not in self.tuned}
+        self.tuned |= self._parted
+        self._used = [f.name for f in floats if f.is_used]
 
-    def describe(self, spelling: str) -> dict[str, Any]:
-        """An op's description. It is fetched once, which fixes the version used from then on."""
-        if spelling not in self._descriptions:
-            description = self._ops.describe(spelling)
-            self._descriptions[spelling] = self._descriptions.setdefault(
-                description["name"], description
-            )
-        return self._descriptions[spelling]
-
-    def pinned(self, spelling: str) -> str:
-        op = self.describe(spelling)
-        return f"{op['name']}@{op['fingerprint']}" if "fingerprint" in op else spelling
-
-    def consider_weight(self, op: str, weight: str) -> None:
-        spec = self.describe(op)["weights"][weight]
-        dtype, shape, name = spec["dtype"], spec["shape"], stored_name(op, weight)
-        if dtype not in FLOATS:
-            return
-        # A single number in a stored graph is most likely a constant, such as an epsilon.
-        is_trained = self._train.match(weight, op, exactly=not shape)
-        is_adapted = len(shape) == 2 and self._adapt.match(weight, op)
-        if self._freeze.match(weight, op) or not (is_trained or is_adapted):
-            return
-        self.tuned.add((op, weight))
-        decays = not self._no_decay.match(weight, op)
-        if not is_adapted:
-            self.trained[name] = Trained(dtype, shape, decays, Weight(self.pinned(op), weight))
-            return
-        (rows, columns), rank, wide = shape, self.lora.rank, wide_dtype(dtype)
-        random = np.random.default_rng(derived_seed(self._seed, name))
-        a = random.uniform(-1, 1, (rows, rank)) / max(1, rows) ** 0.5
-        for part, start in (("a", a), ("b", np.zeros((rank, columns)))):
-            trained = Trained(wide, list(start.shape), decays, start.astype(wide))
-            self.trained[f"{name}.lora_{part}"] = trained
-
-    def consider_stored(
-        self, read: list[str], held: Mapping[str, Any], new: Mapping[str, TensorLike]
-    ) -> None:
-        """Choose weights among the tensors that the loss `read`, of those that the workspace
-        `held`.
-        """
-        read = [name for name in read if name not in self.trained]
-        for name, tensor in new.items():
-            if name not in read:
-                raise invalid(
-                    f"new_weights: expected a name that the loss reads with stored(), "
-                    f"{quote(read)}, got {quote(name)}"
-                )
-            start = _float_array(name, tensor)
-            self._train.match(name)
-            decays = not self._no_decay.match(name)
-            self.trained[name] = Trained(start.dtype.name, list(start.shape), decays, start)
-        for name in read:
-            if name in self.trained:
-                continue
-            if name not in held:
-                raise invalid(f"{label(name)}: expected it in new_weights or in the workspace")
-            dtype, shape = held[name]["dtype"], held[name]["shape"]
-            if dtype not in FLOATS:
-                continue
-            is_trained, is_frozen = self._train.match(name), self._freeze.match(name)
-            if is_trained and not is_frozen:
-                self.trained[name] = Trained(dtype, shape, not self._no_decay.match(name), None)
-        self.of_workspace = [name for name in read if name in self.trained]
-
-    def check_choice(self) -> None:
-        self._adapt.check_all_matched("the stored ops' matrices")
-        self._train.check_all_matched("the float weights that the loss uses")
-        self._freeze.check_all_matched("the float weights that the loss uses")
-        self._no_decay.check_all_matched("the weights that are trained")
+    def check_some_are_trained(self) -> None:
         if not self.trained:
-            raise invalid("train: expected at least one weight to train, got none")
+            raise invalid(
+                "train: expected at least one weight to train, got none; name some of "
+                f"{_USED}, {quote(self._used)}"
+            )
 
-    def adapted(self) -> list[tuple[str, str]]:
-        return sorted(pair for pair in self.tuned if stored_name(*pair) not in self.trained)
+    def _choose(self, floats: list[Float], choice: Choice) -> None:
+        matrices = [f for f in floats if f.op and len(f.shape) == 2]
+        adapted = choice.lora.picking(matrices, "the stored ops' matrices")
+        if choice.train is None:
+            # A loss that has no layer can only mean the tensors that it reads.
+            chosen = {f.name for f in floats if f.is_parameter}
+            chosen, offered = chosen or {f.name for f in floats if not f.op}, floats
+        else:
+            chosen = choice.train.picking(floats, _USED)
+            matched = choice.train.matching(floats, _USED).union(adapted, choice.new)
+            offered = [f for f in floats if f.name in matched]
+        frozen = choice.freeze.matching(floats, _USED).difference(choice.new)
+        offered = [f for f in offered if f.name not in frozen]
+        undecayed = choice.no_decay.matching(offered, "the weights that are trained")
+        used = {f.name for f in floats if f.is_used}
+        whole = {f.name for f in floats} - adapted
+        tied = {f.name: f.transposes for f in floats if f.transposes and f.name in whole}
+        tied = {name: first for name, first in tied.items() if first in whole}
+        for names in (chosen, frozen, undecayed, used):  # what holds for one use holds for all
+            names.update([first for name, first in tied.items() if name in names])
+            names.update([name for name, first in tied.items() if first in names])
+        wanted = (((chosen | adapted) & used) - frozen).union(choice.new)
+        self.tied = {name: first for name, first in tied.items() if name in wanted}
+        for each in (f for f in floats if f.name in wanted):
+            name, decays = stored_name(each.name), each.name in used and each.name not in undecayed
+            self.tuned[each.name] = each
+            if each.name in adapted:
+                self.adapted.add(each.name)
+                self.trained |= _adapters(name, each, decays, choice)
+            elif each.name not in self.tied:
+                trained = Trained(each.dtype, each.shape, decays, each.start, each.is_variance)
+                self.trained[name] = trained
 
-    def value(self, graph: Graph, op: str, weight: str) -> Value:
+    def derived(self) -> list[str]:
+        """The tuned weights that the workspace does not hold, since they are made from others."""
+        return sorted([*self.adapted, *self.tied, *self._parted])
+
+    def value(self, graph: Graph, name: str) -> Value:
         """A tuned weight as the op takes it. With LoRA that is W + scale·A·B."""
-        if (name := stored_name(op, weight)) in self.trained:
-            return graph.stored(name)
-        dtype = self.describe(op)["weights"][weight]["dtype"]
-        change = (graph.stored(f"{name}.lora_a") * self.lora.scale) @ graph.stored(f"{name}.lora_b")
-        base = graph.cast(Weight(self.pinned(op), weight), dtype=wide_dtype(dtype))
-        return (base + change).astype(dtype)
+        if name in self.tied:
+            return self.value(graph, self.tied[name]).T
+        if name not in self.adapted and name not in self._parted:
+            return graph.stored(stored_name(name))
+        weight, (a, b) = self.tuned[name], (f"{stored_name(name)}.lora_{part}" for part in "ab")
+        assert weight.start is not None
+        if name in self._parted:
+            return graph.scale(weight.start, scale=1)
+        change = (graph.stored(a) * self.lora_scale) @ graph.stored(b)
+        base = graph.cast(weight.start, dtype=wide_dtype(weight.dtype))
+        return (base + change).astype(weight.dtype)
 
 
-def _float_array(name: str, tensor: TensorLike) -> Array:
+def _own_float(
+    name: str, spec: Mapping[str, Any], use: Mapping[str, Any], start: Array | None
+) -> Float:
+    is_parameter = use["role"] == "parameter" or start is not None
+    kind = spec["dtype"], spec["shape"]
+    is_statistic = use["role"] in ("mean", "variance")
+    return Float(name, (name,), *kind, is_parameter, is_statistic, use["used"], start)
+
+
+def _without_roles(floats: Sequence[Float]) -> list[Float]:
+    return [
+        f._replace(
+            is_parameter=bool(f.shape) or not f.op,
+            is_used=True,
+            is_statistic=False,
+            transposes=None,
+        )
+        for f in floats
+        if f.is_listed or not f.op
+    ]
+
+
+def _adapters(name: str, matrix: Float, decays: bool, choice: Choice) -> dict[str, Trained]:
+    (rows, columns), rank, wide = matrix.shape, choice.lora_rank, wide_dtype(matrix.dtype)
+    random = np.random.default_rng(derived_seed(choice.seed, name))
+    a = random.uniform(-1, 1, (rows, rank)) / max(1, rows) ** 0.5
+    return {
+        f"{name}.lora_{part}": Trained(wide, list(start.shape), decays, start.astype(wide))
+        for part, start in (("a", a), ("b", np.zeros((rank, columns))))
+    }
+
+
+def float_array(name: str, tensor: TensorLike) -> Array:
     array = as_tensor(name, tensor)
     if isinstance(array, BareList):
         return np.array(array.values, np.float32).reshape(array.shape)

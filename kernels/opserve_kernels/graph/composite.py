@@ -10,13 +10,13 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.interface import check_names, inputs_of, output_dtypes
 from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.graph.model import Graph
-from opserve_kernels.graph.outline import graph_interior, nested_name, running_in
+from opserve_kernels.graph.outline import graph_interior, running_in
 from opserve_kernels.graph.streams import node_readers
 from opserve_kernels.ir.builder import AnyBuilder, Reader
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
-from opserve_kernels.ops.interior import UPDATED
+from opserve_kernels.ops.interior import UPDATED, nested_name
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -121,7 +121,7 @@ class _InnerLowering(GraphLowering):
         self, index: int, op: Op, inputs: Mapping[str, Tensor], prefix: str = ""
     ) -> dict[str, Tensor]:
         if not prefix:
-            inputs = {**self._given_from_outside(index, op), **inputs}
+            inputs = {**self._given_from_outside(op), **inputs}
         outputs = super()._lower(index, op, inputs, prefix)
         for port, slot in running_in(op, self._graph.nodes[index], self._attrs[index]):
             if slot in self._held and not prefix:
@@ -140,8 +140,8 @@ class _InnerLowering(GraphLowering):
                     )
         return declared
 
-    def _given_from_outside(self, index: int, op: Op) -> dict[str, Tensor]:
-        names = ((port, nested_name(self._graph.nodes[index], port)) for port in op.interior.slots)
+    def _given_from_outside(self, op: Op) -> dict[str, Tensor]:
+        names = ((port, nested_name(op.name, port)) for port in op.interior.slots)
         return {port: self._held[name] for port, name in names if name in self._held}
 
     def _apply(

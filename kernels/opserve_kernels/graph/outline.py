@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from opserve_kernels.dtypes import FLOATS, Spec
 from opserve_kernels.graph.model import Graph, Node
 from opserve_kernels.ops.attrs import Attrs
-from opserve_kernels.ops.interior import Interior, Kind, Nested, Outline, Part, Slot
+from opserve_kernels.ops.interior import Interior, Kind, Nested, Outline, Part, Slot, nested_name
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -30,16 +30,11 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def nested_name(node: Node, port: str) -> str:
-    """The input of a stored graph that reaches a slot of the op that one of its nodes calls."""
-    return f"{node.op}::{port}"
-
-
 def running_in(op: Op, node: Node, attrs: Attrs) -> Iterator[tuple[str, str]]:
     """The statistics that a node updates: each one's name in its op, and in the graph."""
     if op.interior.running and not op.derived_from and not getattr(attrs, "is_test", False):
         bound = dict(node.inputs)
-        yield from ((p, bound.get(p, nested_name(node, p))) for p in op.interior.running)
+        yield from ((p, bound.get(p, nested_name(node.op, p))) for p in op.interior.running)
 
 
 def graph_interior(
@@ -58,9 +53,9 @@ def graph_interior(
         bound, owner = always_bound[node.op], node.op.partition("@")[0]
         for port, slot in ops[node.op].interior.slots.items():
             if port not in bound and slot.follows not in bound:
-                follows = slot.follows and nested_name(node, slot.follows)
+                follows = slot.follows and nested_name(node.op, slot.follows)
                 nested = slot._replace(owner=slot.owner or owner, follows=follows)
-                slots.setdefault(nested_name(node, port), nested)
+                slots.setdefault(nested_name(node.op, port), nested)
     running = {
         name: None
         for node, own in zip(graph.nodes, attrs, strict=True)

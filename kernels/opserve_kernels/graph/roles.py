@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from opserve_kernels.ops.interior import Kind, Nested, Outline, Slot
+from opserve_kernels.ops.interior import Kind, Nested, Outline, Slot, nested_name
 
 # In rising precedence. A float that is seen to be a "constant" stays one, whatever else it is.
 Role = Literal["other", "bias", "parameter", "table", "constant", "mean", "variance"]
@@ -90,7 +90,9 @@ class Roles:
             if isinstance(part, Nested):
                 interior, name = part.op.interior, part.op.name.partition("@")[0]
                 assert interior.outline
-                inputs = {port: read(value) for port, value in part.inputs.items()}
+                outer = ((port, nested_name(part.op.name, port)) for port in interior.slots)
+                inputs = {port: given[value] for port, value in outer if value in given}
+                inputs |= {port: read(value) for port, value in part.inputs.items()}
                 results = self._follow(interior.outline(), name, interior.slots, inputs)
                 values |= {v: results.get(port, _DATA) for port, v in part.outputs.items()}
             else:

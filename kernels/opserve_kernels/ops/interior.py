@@ -76,3 +76,8 @@ class Interior(NamedTuple):
 
 
 NO_INTERIOR = Interior({}, (), None)
+
+
+def nested_name(op: str, port: str) -> str:
+    """The input of a stored graph that reaches a slot of an op that its nodes call."""
+    return f"{op}::{port}"

@@ -26,6 +26,10 @@ def uses_of(call: Call) -> tuple[Uses, dict[str, Spec]]:
             if name not in snapshot.ops:
                 raise invalid(f"{label(value)}: {unknown_name('op', name, snapshot.ops)}")
             key, known = snapshot.key_of(name), snapshot.ops[name].weights
+            slot = snapshot.ops[name].interior.slots.get(tensor.name)
+            if slot and slot.stored:  # it may be a nested op's, or a copy of another
+                weights[value], specs[value] = (slot.home, slot.stored), slot.spec
+                continue
             if key is None or tensor.name not in known:
                 raise invalid(
                     f"{label(value)}: {name}: {unknown_name('weight', tensor.name, known)}"

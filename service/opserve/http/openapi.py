@@ -11,6 +11,7 @@ from opserve.catalog import describe
 from opserve.families import STORED, by_family
 from opserve.problems import MEDIA_TYPE, STATUSES, invalid
 from opserve.store.from_graph import StoredGraphFields
+from opserve.store.survey import FloatSpec, HeldFloat, SurveyFields, Use
 from opserve_client.wire.message import ARROW_FILE, ARROW_STREAM, DTYPES, JSON, MAX_RANK, ONNX
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
@@ -167,6 +168,21 @@ def _graph_operation(ops: Registry) -> Schema:
     return _operation("graph", "graphs", "Run many ops, and their gradients, at once.", body, reply)
 
 
+def _survey_operation(ops: Registry) -> Schema:
+    spec = _record(_fields(FloatSpec), "dtype", "shape")
+    request = _fields(SurveyFields) | {
+        "nodes": _graph_parts(ops)["nodes"],
+        "tensors": _map_of(spec),
+    }
+    node = {"op": "matmul", "inputs": {"x": "x", "y": "w"}, "outputs": {"out": "y"}}
+    tensors = {"w": {"dtype": "float32", "shape": [2, 1]}}
+    body = _content(_record(request), {"nodes": [node], "backward": "y", "tensors": tensors})
+    floats = {"ops": _map_of(_map_of(_record(_fields(HeldFloat))))}
+    reply = floats | {"tensors": _map_of(_record(_fields(Use))), "float16": {"type": "boolean"}}
+    summary = "Tell a graph's parameters from its other floats."
+    return _operation("survey_weights", "graphs", summary, body, _content(_record(reply)))
+
+
 def _in_path(*names: str) -> list[Schema]:
     return [{"name": name, "in": "path", "required": True, "schema": _TEXT} for name in names]
 
@@ -268,6 +284,7 @@ def openapi_document(app: FastAPI, ops: Registry, *, needs_key: bool) -> Schema:
             for name in names
         },
         "/graph": {"post": _graph_operation(ops)},
+        "/graph/weights": {"post": _survey_operation(ops)},
         **_workspace_paths(),
         **(_owner_paths() if needs_key else {}),
         **document["paths"],

@@ -1,4 +1,4 @@
-"""PUT and DELETE /ops/{name}, and GET /ops/{name}/weights."""
+"""PUT and DELETE /ops/{name}, and the routes that read weights."""
 
 import re
 
@@ -14,6 +14,7 @@ from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import NO_CONTENT, Exchange, Reply
 from opserve.http.query import Query, given_fields
+from opserve.http.survey_route import survey_weights
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
 from opserve.store.changes import Change, Storing
@@ -118,4 +119,5 @@ def routes(service: Service) -> list[Route]:
         route(service, "PUT", "/ops/{name}", put_op),
         route(service, "DELETE", "/ops/{name}", delete_op),
         route(service, "GET", "/ops/{name}/weights", fetch_weights),
+        route(service, "POST", "/graph/weights", survey_weights),
     ]

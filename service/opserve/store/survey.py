@@ -1,0 +1,178 @@
+"""Tell a trainer what floats a graph reaches, and what each is for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from opserve.calls.call import check_node_count
+from opserve.calls.envelopes import Name, Names, NodeFields, Waiting
+from opserve.store import tensors
+from opserve.store.snapshot import Snapshot
+from opserve.store.versions import WEIGHTS
+from opserve_kernels.dtypes import MAX_RANK, HostArray, Spec
+from opserve_kernels.errors import OpError
+from opserve_kernels.graph.composite import node_count
+from opserve_kernels.graph.model import Graph, Node, node_label
+from opserve_kernels.graph.outline import outline_of
+from opserve_kernels.graph.roles import Held, Key, Roles
+from opserve_kernels.ops.attrs import Attrs
+from opserve_kernels.ops.interior import Slot
+from opserve_kernels.ops.registry import Registry
+
+_MASKED = -1e4  # the mildest number in common use for hiding a score
+
+
+class FloatSpec(BaseModel):
+    dtype: Literal["float16", "bfloat16", "float32", "float64"]
+    shape: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=MAX_RANK)
+
+
+class SurveyFields(Waiting):
+    nodes: list[Any] = Field(default_factory=list, description="Their attributes may be left out.")
+    backward: Name | None = Field(None, description="The loss.")
+    tensors: dict[Name, FloatSpec] = Field(
+        default_factory=dict, fail_fast=True, description="The graph's own floats, by name."
+    )
+    ops: Names = Field(default_factory=list, description="The stored ops whose floats are listed.")
+
+
+class Use(BaseModel):
+    role: Literal["parameter", "mean", "variance", "other"]
+    used: bool  # the loss depends on it
+
+
+class HeldFloat(Use):
+    dtype: str
+    shape: list[int]
+    op: str  # that holds it, which may be nested in the one that lists it
+    fingerprint: str
+    name: str
+    value: str | None  # of a single number that is no weight. JSON's numbers lack the infinities.
+    follows: str | None  # the input whose value it has, unless it is given its own
+    transposes: str | None  # the name of a weight of the same op
+    running: bool  # NAME@UPDATED is an output, with its next value
+
+
+class Survey(BaseModel):
+    ops: dict[str, dict[str, HeldFloat]]  # by the inputs that replace them
+    tensors: dict[str, Use]
+    float16: bool  # some gradient may pass through float16
+
+
+def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
+    check_node_count(len(fields.nodes) + len(fields.ops), 2 * max_nodes)
+    given = snapshot.with_resolved_names(fields.nodes)
+    parsed = [_parse_node(snapshot.ops, index, node) for index, node in enumerate(given)]
+    graph = Graph(tuple(node for node, _ in parsed), ())
+    check_node_count(node_count(snapshot.ops, graph), max_nodes)
+    outputs = {"loss": fields.backward} if fields.backward else {}
+    own = {n: Slot(Spec(t.dtype, tuple(t.shape)), n, None) for n, t in fields.tensors.items()}
+    roles = Roles(outline_of(snapshot.ops, graph, [attrs for _, attrs in parsed], outputs), own)
+    mapped = functools.cache(lambda home: tensors.map_flat(Path(home, WEIGHTS)))
+
+    def values_of(slot: Slot) -> HostArray:
+        return mapped(slot.home)[slot.stored or ""].reshape(slot.spec.shape)
+
+    parameters = {
+        key: held
+        for key, held in roles.held.items()
+        if held.role in ("bias", "parameter", "table")
+        and not (held.slot.stored and _is_fixed(held, values_of(held.slot)))
+    }
+    transposes = _transposes(parameters, values_of)
+
+    def use_of(key: Key) -> dict[str, Any]:
+        if (held := roles.held.get(key)) is None:
+            return {"role": "other", "used": False}
+        role = held.role if held.role in ("mean", "variance") else "other"
+        return {"role": "parameter" if key in parameters else role, "used": held.is_used}
+
+    def floats_of(spelling: str) -> dict[str, HeldFloat]:
+        op = snapshot.find(spelling)
+        if (version := snapshot.versions.get(op.name)) is None:
+            return {}
+        versions = [version, *(inner for _, inner in version.inner)]
+        fingerprints = {str(each.folder): each.fingerprint for each in versions}
+        found, running = {}, set(op.interior.running)
+        for port, slot in op.interior.slots.items():
+            key = slot.owner or spelling.partition("@")[0], slot.home, slot.name
+            found[port] = HeldFloat(
+                **use_of(key),
+                dtype=slot.spec.dtype,
+                shape=list(slot.spec.shape),
+                op=key[0],
+                fingerprint=fingerprints[slot.home],
+                name=slot.name,
+                value=None if slot.value is None else repr(slot.value),
+                follows=slot.follows,
+                transposes=transposes.get(key),
+                running=port in running,
+            )
+        return found
+
+    return Survey(
+        ops={spelling: floats_of(spelling) for spelling in dict.fromkeys(fields.ops)},
+        tensors={name: Use(**use_of(("", "", name))) for name in own},
+        float16=roles.has_float16,
+    )
+
+
+def _parse_node(ops: Registry, index: int, given: object) -> tuple[Node, Attrs]:
+    """Attributes that vary from run to run are not known yet, so those given may be too few."""
+    label, attrs = node_label(index, None, None), Attrs()
+    try:
+        fields = NodeFields.parse(given.items() if isinstance(given, dict) else ())
+        label = node_label(index, fields.op.partition("@")[0][:64], fields.label)
+        op = ops.find(fields.op)
+        inputs = [(port, fields.inputs[n]) for port, n in op.input_names(fields.inputs).items()]
+        outputs = [(op.output_name(spelling), name) for spelling, name in fields.outputs.items()]
+    except OpError as error:
+        raise OpError(f"{label}: {error}") from None
+    with contextlib.suppress(OpError):
+        attrs = op.parse_attrs((fields.attrs or {}).items())
+    return Node(op.name, tuple(inputs), tuple(outputs), None), attrs
+
+
+def _is_fixed(held: Held, values: HostArray) -> bool:
+    """Whether what is used like a bias or an embedding is a mask, or holds sines and cosines."""
+    if held.role == "parameter" or not values.size:
+        return False
+    if not values.min() > _MASKED:
+        return True
+    if held.role != "table" or len(values) < 2:
+        return False
+    rows = values[:64].astype(np.float64)
+    return bool(np.allclose((rows * rows).sum(axis=1), rows.shape[1] / 2, rtol=0.01, atol=0))
+
+
+def _transposes(
+    parameters: Mapping[Key, Held], values_of: Callable[[Slot], HostArray]
+) -> dict[Key, str]:
+    """The matrices that are another's transpose, as exporters write a tied weight's second use."""
+    first_like: dict[object, Slot] = {}
+    found = {}
+    for key, held in _tables_first(parameters.items()):
+        slot = held.slot
+        if len(slot.spec.shape) != 2 or slot.stored != slot.name:
+            continue
+        values = values_of(slot)
+        like = key[:2], slot.spec.dtype, values.diagonal().tobytes()
+        if first := first_like.get((like, values.shape[::-1])):
+            # Matrices that are symmetric, or hold one number, are equal by how they were made.
+            other = values_of(first)
+            is_plain = np.array_equal(values, other) or values.min() == values.max()
+            if not is_plain and np.array_equal(values, other.T):
+                found[key] = first.name
+                continue
+        if values.size:
+            first_like.setdefault((like, values.shape), slot)
+    return found
+
+
+def _tables_first(held: Iterable[tuple[Key, Held]]) -> list[tuple[Key, Held]]:
+    return sorted(held, key=lambda pair: (pair[1].role != "table", pair[1].slot.hint is None))

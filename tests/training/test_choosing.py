@@ -1,0 +1,277 @@
+"""Which floats are trained, if the user does not say and if they do."""
+
+import re
+
+import numpy as np
+import pytest
+
+from opserve_client import Graph, InvalidRequestError, Trainer
+from tests.onnx.support import assert_close, by_onnx_runtime, noise, parsed
+from tests.training.support import (
+    BATCHES,
+    FIRST,
+    SMALL,
+    X,
+    bits,
+    losses,
+    manuals_write_back,
+    settings_of,
+    slow,
+    trainer_in,
+)
+
+IDS = {"x": np.array([0, 3, 1, 4])}
+ROWS = {"x": noise(4, 6)}
+
+
+def model(g):
+    return g.call("base", {"x": g.input("x")})["y"]
+
+
+def loss(g):
+    return (model(g) - 1) ** 2
+
+
+def trainer_of(ops, space, file, **options):
+    ops.put("base", file.SerializeToString())
+    return Trainer(ops, space, loss, **{"learning_rate": 0.01, **options})
+
+
+def short(names):
+    return sorted(name.removeprefix("base/") for name in names)
+
+
+def attention():
+    text = """g (int64[4] x) => (float[4, 6] y) {
+        rows = Gather(table, x)
+        placed = Add(rows, places)
+        product = MatMul(placed, kernel)
+        query = Add(product, bias)
+        key = Transpose(placed)
+        scores = MatMul(query, key)
+        scaled = Mul(scores, scale)
+        masked = Add(scaled, mask)
+        shares = Softmax(masked)
+        mixed = MatMul(shares, placed)
+        y = Mul(mixed, logit_scale)
+    }"""
+    return parsed(
+        text,
+        table=noise(5, 6),
+        places=noise(4, 6),
+        kernel=noise(6, 6),
+        bias=noise(6),
+        scale=np.float32([0.4]),
+        mask=np.triu(np.full((4, 4), -30, np.float32), 1),
+        logit_scale=np.float32(2),
+    )
+
+
+def test_masks_scales_and_constant_tables_stay_fixed(ops, space):
+    trainer = trainer_of(ops, space, attention())
+    assert short(trainer.weights()) == short(trainer.trained) == ["bias", "kernel", "table"]
+    assert short(trainer.frozen) == ["logit_scale", "mask", "places", "scale"]
+
+
+@pytest.mark.slow
+def test_a_pattern_picks_other_floats_only_if_it_matches_no_parameter(ops, space):
+    ops.put("base", attention().SerializeToString())
+    for train, expected in [
+        ("*", ["bias", "kernel", "table"]),
+        ("*a*e", ["table"]),
+        (["base/*", "*laces"], ["bias", "kernel", "places", "table"]),
+        ("scale", ["scale"]),
+    ]:
+        assert short(Trainer(ops, space, loss, learning_rate=1, train=train).trained) == expected
+    with pytest.raises(InvalidRequestError, match="the exact name of a single number"):
+        Trainer(ops, space, loss, learning_rate=1, train="logit*")
+
+
+@pytest.mark.slow
+def test_a_single_number_is_trained_by_its_name(ops, space):
+    file = attention()
+    trainer = trainer_of(ops, space, file, train="logit_scale", weight_decay=0)
+    mixed = by_onnx_runtime(file, IDS)["y"] / 2
+    slope = np.mean(2 * (2 * mixed - 1) * mixed)
+    assert trainer.step(IDS).gradient_norm == pytest.approx(abs(slope), rel=1e-5)
+    assert trainer.weights() == {"base/logit_scale": pytest.approx(2 - 0.01 * np.sign(slope))}
+    assert_is_published_and_written_back(ops, trainer, file, IDS)
+
+
+def assert_is_published_and_written_back(ops, trainer, file, inputs):
+    trainer.publish("tuned", lambda g: {"y": model(g)})
+    manuals_write_back()(file, trainer.weights(), "base")
+    assert_close(ops.call("tuned", inputs).outputs, by_onnx_runtime(file, inputs))
+
+
+ANGLES = np.arange(5)[:, None] * np.array([1, 0.1, 0.01])
+SINUSOIDS = np.hstack([np.sin(ANGLES), np.cos(ANGLES)]).astype(np.float32)
+# What follows h = MatMul(x, w), its other floats, and those of them that are parameters.
+USES = {
+    "a bias": ("y = Add(a, h)", {"a": noise(6)}, "a"),
+    "a mask in a bias's place": ("y = Add(h, a)", {"a": np.float32([0] * 5 + [-1e9])}, ""),
+    "a table of positions": ("y = Add(h, a)", {"a": noise(4, 6)}, ""),
+    "an input's statistics": ("c = Sub(h, a)\ny = Div(c, b)", {"a": noise(6), "b": noise(6)}, ""),
+    "an embedding": ("r = Gather(a, ids)\ny = Add(h, r)", {"a": noise(5, 6)}, "a"),
+    "sinusoids": ("r = Gather(a, ids)\ny = Add(h, r)", {"a": SINUSOIDS}, ""),
+    "cosines": ("r = Gather(a, ids)\ny = Mul(h, r)", {"a": noise(5, 6)}, ""),
+    "frequencies": ("t = MatMul(x, a)\nr = Cos(t)\ny = Mul(h, r)", {"a": noise(6, 6)}, ""),
+    "a kernel's mask": ("k = Mul(a, b)\ny = MatMul(h, k)", dict.fromkeys("ab", noise(6, 6)), ""),
+    "a constant node": (
+        "a = Constant<value_floats = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]>()\ny = Add(h, a)",
+        {},
+        "",
+    ),
+    "a norm that is spelled out": (
+        """s = Mul(h, h)\nm = ReduceMean(s)\nr = Sqrt(m)\nn = Div(h, r)\nk = Add(a, one)
+        p = Mul(k, n)\ny = Add(p, b)""",
+        {"a": noise(6), "b": noise(6), "one": np.float32(1)},
+        "ab",
+    ),
+    "only a comparison": (
+        "s = MatMul(x, a)\nc = Less(s, h)\ny = Where(c, h, x)",
+        {"a": noise(6, 6)},
+        "",
+    ),
+}
+
+
+def test_a_float_is_trained_if_it_is_used_as_a_layers_parameter(ops, space):
+    """All the uses are in one file, since storing a file is what takes the time."""
+    nodes, floats, expected = [], {"w": noise(6, 6)}, ["w"]
+    for use, (text, own, parameters) in USES.items():
+        prefix = use.replace(" ", "_").replace("'", "")
+        nodes.append(re.sub(r"\b(?![hx]\b)([a-z]|one)\b", rf"{prefix}_\1", text))
+        floats |= {f"{prefix}_{name}": values for name, values in own.items()}
+        expected += [f"{prefix}_{name}" for name in parameters]
+    results = re.findall(r"\w+_y\b", body := "\n".join(nodes))
+    text = f"""g (float[4, 6] x) => (float[4, 6] y) {{
+        h = MatMul(x, w)
+        ids = ArgMax<axis = 1, keepdims = 0>(x)
+        {body}
+        y = Sum({", ".join(results)})
+    }}"""
+    assert short(trainer_of(ops, space, parsed(text, **floats)).weights()) == sorted(expected)
+
+
+def test_the_workspaces_tensors_are_told_apart_in_the_same_way(ops, space):
+    space.update(w=noise(6, 3), b=noise(3), by_class=noise(3), unused=noise(6, 2))
+
+    def weighted(g):
+        g.output(other=g.input("x") @ g.stored("unused"))
+        return (g.input("x") @ g.stored("w") + g.stored("b")) * g.stored("by_class")
+
+    trainer = Trainer(ops, space, weighted, learning_rate=0.01)
+    assert (trainer.trained, trainer.frozen) == (["w", "b"], ["unused", "by_class"])
+
+
+def test_a_head_that_the_loss_leaves_out_is_untouched(ops, space):
+    text = """g (float[4, 6] x) => (float[4, 2] y, float[4, 3] z) {
+        h = MatMul(x, body)
+        y = MatMul(h, first)
+        z = MatMul(h, second)
+    }"""
+    file = parsed(text, body=noise(6, 5), first=noise(5, 2), second=noise(5, 3))
+    ops.put("base", file.SerializeToString())
+    for options in ({}, {"train": "*"}, {"lora": "*"}):
+        trainer = Trainer(ops, space, loss, learning_rate=1, **options)
+        assert short(trainer.weights()) == ["body", "first"]
+
+
+def tied():
+    text = """g (int64[n] x) => (float[n, 5] y) {
+        rows = Gather(table, x)
+        h = Tanh(rows)
+        y = MatMul(h, turned)
+    }"""
+    return parsed(text, turned=noise(5, 2).T, table=noise(5, 2))
+
+
+@pytest.mark.parametrize("train", [None, slow("turned")])
+def test_a_table_that_is_also_written_transposed_is_one_weight(ops, space, train):
+    def plain_loss(table):
+        return np.mean((np.tanh(table[IDS["x"]]) @ table.T - 1) ** 2)
+
+    table, nudges = noise(5, 2).astype(float), 1e-6 * np.eye(10).reshape(10, 5, 2)
+    slopes = [(plain_loss(table + d) - plain_loss(table - d)) / 2e-6 for d in nudges]
+    trainer = trainer_of(ops, space, file := tied(), train=train)
+    assert trainer.step(IDS).gradient_norm == pytest.approx(np.linalg.norm(slopes), rel=1e-5)
+    assert (trainer.trained, trainer.frozen) == (["base/table"], [])
+    weights = trainer.weights()
+    np.testing.assert_array_equal(weights["base/turned"], weights["base/table"].T)
+    assert_is_published_and_written_back(ops, trainer, file, IDS)
+
+
+@pytest.mark.slow
+def test_freezing_one_use_of_a_tied_weight_freezes_both(ops, space):
+    with pytest.raises(InvalidRequestError, match="at least one weight"):
+        trainer_of(ops, space, tied(), freeze="turned")
+
+
+@pytest.mark.parametrize("freeze", [slow(()), slow("first"), slow("second")])
+def test_equal_norms_that_the_exporter_joined_are_two_weights(ops, space, freeze):
+    body = """
+        one = LayerNormalization(x, first)
+        h = MatMul(one, w)
+        y = LayerNormalization(h, second)
+    }"""
+    head = "g (float[4, 6] x) => (float[4, 6] y) {"
+    weights = {"first": np.ones(6, np.float32), "w": noise(6, 6)}
+    with ops.workspace() as other:
+        file = parsed(head + body, **weights, second=weights["first"])
+        apart = trainer_of(ops, other, file, freeze=freeze)
+        expected, expected_weights = losses(apart, [ROWS] * 3), apart.weights()
+    file = parsed(f"{head}\nsecond = Identity(first){body}", **weights)
+    trainer = trainer_of(ops, space, file, freeze=freeze)
+    assert losses(trainer, [ROWS] * 3) == expected
+    assert bits(trainer.weights()).items() >= bits(expected_weights).items()
+    assert sorted(trainer.trained) == sorted(apart.trained)
+    assert_is_published_and_written_back(ops, trainer, file, ROWS)
+
+
+def wrap(ops, name, inner):
+    (g := Graph()).output(y=g.call(inner, {"x": g.input("x")})["y"])
+    ops.put(name, g)
+
+
+def through(op):
+    def classify(g):
+        return g.call(op, {"x": g.input("x")})["y"] @ g.stored("head")
+
+    return classify, lambda g: g.cross_entropy(classify(g), g.input("labels"), label_smoothing=0.1)
+
+
+def test_a_wrapped_op_is_trained_too_even_once_its_name_is_gone(ops, space):
+    wrap(ops, "middle", "mlp")
+    wrap(ops, "outer", "middle")
+    ops.delete("mlp")
+    classify, outer_loss = through("outer")
+    trainer = trainer_in(ops, space, outer_loss, **settings_of(SMALL))
+    np.testing.assert_allclose(losses(trainer, BATCHES), SMALL["losses"], rtol=1e-5)
+    assert sorted(trainer.trained) == ["head", "mlp/one", "mlp/one.bias", "mlp/two"]
+    trainer.publish("tuned", classify)
+    expected = space.run(trainer.graph(classify), X).outputs
+    assert bits(ops.call("tuned", X).outputs) == bits(expected)
+    with ops.workspace() as later:
+        again = Trainer(
+            ops, later, lambda g: g.call("tuned", {"x": g.input("x")})["out"], learning_rate=0
+        )
+        assert sorted(again.trained) == [f"tuned/{name}" for name in sorted(trainer.trained)]
+
+
+def test_an_op_that_is_reached_by_two_ways_is_one_set_of_weights(ops, space):
+    wrap(ops, "outer", "mlp")
+    by_outer, by_inner = through("outer")[1], through("mlp")[1]
+    trainer = trainer_in(
+        ops, space, lambda g: (by_outer(g) + by_inner(g)) / 2, **settings_of(SMALL)
+    )
+    np.testing.assert_allclose(losses(trainer, BATCHES[:4]), SMALL["losses"][:4], rtol=1e-5)
+
+
+def test_a_wrapped_ops_weights_are_frozen_or_adapted_by_either_name(ops, space):
+    wrap(ops, "outer", "mlp")
+    outer_loss = through("outer")[1]
+    for freeze in ("outer/*", "mlp/*"):
+        assert trainer_in(ops, space, outer_loss, freeze=freeze).trained == ["head"]
+    trainer = trainer_in(ops, space, outer_loss, lora="two")
+    np.testing.assert_array_equal(trainer.weights()["mlp/two"], FIRST["two"])
