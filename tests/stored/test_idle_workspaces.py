@@ -238,6 +238,7 @@ def test_with_a_ttl_it_expires_and_its_checkpoint_stays(server, folder, ops, fau
     assert ops.open_workspace(saved.id, restore=True)["w"] == [1]
 
 
+@pytest.mark.slow
 def test_a_restore_leaves_the_other_team_its_part_of_memory(server, ops, others, faults):
     expired = holding(ops, 700, ttl=60)
     expired.checkpoint()
