@@ -394,7 +394,7 @@ class _Methods(
         x: In,
         *,
         dtype: Literal[
-            "float16", "bfloat16", "float32", "float64", "uint8", "bool", "int32", "int64"
+            "float16", "bfloat16", "float32", "float64", "uint8", "bool", "int64", "int32"
         ]
         | Late,
     ) -> One:
@@ -415,7 +415,7 @@ class _Methods(
         out_grad: In,
         *,
         dtype: Literal[
-            "float16", "bfloat16", "float32", "float64", "uint8", "bool", "int32", "int64"
+            "float16", "bfloat16", "float32", "float64", "uint8", "bool", "int64", "int32"
         ]
         | Late
         | None = None,

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,19 +12,40 @@ HostArray = NDArray[Any]
 Shape = tuple[int, ...]
 
 MAX_RANK = 16
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
-MASKS = ("uint8", "bool")
-INDICES = ("int64", "int32")
-NUMBERS = (*FLOATS, *INDICES)
-EVERY_DTYPE = (*FLOATS, *MASKS, *INDICES)
 
+
+class Dtype(NamedTuple):
+    kind: Literal["float", "mask", "index"]  # which says what ops take it for
+    working: str  # the type that its values are computed in
+    llvm: str
+    cuda: str
+    short_name: str = ""
+
+
+DTYPES = {
+    "float16": Dtype("float", "float32", "half", "u16", "fp16"),
+    "bfloat16": Dtype("float", "float32", "i16", "u16", "bf16"),
+    "float32": Dtype("float", "float32", "float", "float", "fp32"),
+    "float64": Dtype("float", "float64", "double", "double", "fp64"),
+    "uint8": Dtype("mask", "int32", "i8", "u8"),
+    "bool": Dtype("mask", "int32", "i1", "bool"),
+    "int64": Dtype("index", "int64", "i64", "i64"),
+    "int32": Dtype("index", "int32", "i32", "int"),
+}
+
+EVERY_DTYPE = tuple(DTYPES)
+FLOATS, MASKS, INDICES = (
+    tuple(name for name, dtype in DTYPES.items() if dtype.kind == kind)
+    for kind in ("float", "mask", "index")
+)
+HALVES = tuple(name for name in FLOATS if DTYPES[name].working != name)
+NUMBERS = (*FLOATS, *INDICES)
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in EVERY_DTYPE
 }
 DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 ITEM_BYTES = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
-SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+SHORT_NAMES = {dtype.short_name: name for name, dtype in DTYPES.items() if dtype.short_name}
 
 
 class Spec(NamedTuple):
@@ -50,5 +71,4 @@ def address_of(array: HostArray) -> int:
 
 
 def working_dtype(dtype: str) -> str:
-    """The type that values stored as `dtype` are computed in."""
-    return "float32" if dtype in HALVES else "int32" if dtype in MASKS else dtype
+    return DTYPES[dtype].working

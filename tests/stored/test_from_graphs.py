@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from opserve.http.v2.codec import DATATYPES
+from opserve.dtypes import V2_NAMES
 from tests.service.space import Space
 from tests.stored.support import (
     B,
@@ -221,7 +221,7 @@ def test_any_op_answers_inside_a_stored_one_as_it_does_alone(clean, name):
         p: t["data"] for p, t in alone.items()
     }
     declared = clean.http.get("/v2/models/wrapped").json()["outputs"]
-    assert [o["datatype"] for o in declared] == [DATATYPES[t["dtype"]] for t in inside.values()]
+    assert [o["datatype"] for o in declared] == [V2_NAMES[t["dtype"]] for t in inside.values()]
 
 
 @pytest.mark.parametrize("name", ["a", "A.b-c_9", "x" * 64, "graph", "gelu.fp16"])

@@ -15,6 +15,7 @@ from opserve_client.wire.json_text import parse_object, without_spaces
 from opserve_client.wire.message import (
     DTYPE_NAMES,
     DTYPES,
+    SHORT_NAMES,
     Array,
     BareList,
     Body,
@@ -31,7 +32,6 @@ from opserve_client.wire.message import (
     quote,
 )
 
-_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 # Base64 goes a block at a time, which stays in cache and never holds up an event loop.
 _BLOCK_BYTES = 3 << 17
 _BLOCK_CHARACTERS = 4 << 17
@@ -111,7 +111,7 @@ def _members(name: str, value: Any) -> tuple[str | None, Shape | None, Any]:
     data = _from_typed_array(value.get("data", value.get("fill")))
     if dtype is not None:
         spelt = dtype.strip().lower() if isinstance(dtype, str) else ""
-        if (known := _SHORT_NAMES.get(spelt, spelt)) not in DTYPES:
+        if (known := SHORT_NAMES.get(spelt, spelt)) not in DTYPES:
             raise WireError(f"{name}: expected a dtype of {', '.join(DTYPES)}, got {quote(dtype)}")
         dtype = known
     if shape is not None and not isinstance(shape, list):

@@ -22,7 +22,8 @@ ONNX = "application/onnx"
 
 MAX_RANK = 16
 MAX_TENSORS = 1 << 15  # in one message
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+FLOATS = tuple(SHORT_NAMES.values())
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     for name in (*FLOATS, "uint8", "bool", "int32", "int64")

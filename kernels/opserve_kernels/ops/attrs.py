@@ -5,14 +5,14 @@ import functools
 import hashlib
 import secrets
 from collections.abc import Hashable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
 from opserve_kernels.arguments import Arguments
-from opserve_kernels.dtypes import MAX_RANK, SHORT_NAMES
+from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS, MAX_RANK, SHORT_NAMES
 from opserve_kernels.ir.formula.philox import Draws
 
 
@@ -66,13 +66,12 @@ Integers = Annotated[
 ]
 OneOrMore = Annotated[Integer | tuple[Integer, ...], BeforeValidator(_axes_from_text)]
 Axes = Annotated[Integer | tuple[Integer, ...] | None, BeforeValidator(_axes_from_text)]
-FloatDtype = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64"], BeforeValidator(_full_dtype_name)
-]
-Dtype = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64", "uint8", "bool", "int32", "int64"],
-    BeforeValidator(_full_dtype_name),
-]
+if TYPE_CHECKING:
+    FloatDtype = str
+    Dtype = str
+else:
+    FloatDtype = Annotated[Literal[FLOATS], BeforeValidator(_full_dtype_name)]
+    Dtype = Annotated[Literal[EVERY_DTYPE], BeforeValidator(_full_dtype_name)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), NOT_BOOLEAN]
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 from pydantic import Field
 
-from opserve_kernels.dtypes import EVERY_DTYPE
+from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
@@ -10,8 +10,6 @@ from opserve_kernels.ops.clip import between
 from opserve_kernels.ops.logic import is_true
 from opserve_kernels.ops.record import op
 from opserve_kernels.ops.shapes import expect_shape
-
-_NARROWING = {("int64", "int32"), ("int64", "uint8"), ("int32", "uint8")}
 
 
 class CastAttrs(Attrs):
@@ -38,7 +36,8 @@ def cast(builder: Builder[CastAttrs], attrs: CastAttrs, x: Tensor) -> Tensor:
     """
     if attrs.dtype == "bool":
         return builder.map(is_true, x, dtype="bool")
-    if (x.dtype, attrs.dtype) in _NARROWING:
+    are_integers = x.dtype not in FLOATS and attrs.dtype not in FLOATS
+    if are_integers and not np.can_cast(x.dtype, attrs.dtype):
         info = np.iinfo(attrs.dtype)
         limits = (builder.number(limit, x.dtype) for limit in (info.min, info.max))
         return builder.map(between, x, *limits, dtype=attrs.dtype)

@@ -14,27 +14,18 @@ import numpy as np
 import orjson
 import safetensors
 
+from opserve.dtypes import SAFETENSORS_NAMES
 from opserve_kernels.dtypes import DTYPE_NAMES, NUMPY_DTYPES, HostArray, Spec
 from opserve_kernels.errors import OpError
 
-_CODES = {
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float32": "F32",
-    "float64": "F64",
-    "uint8": "U8",
-    "bool": "BOOL",
-    "int32": "I32",
-    "int64": "I64",
-}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DTYPES = {code: dtype for dtype, code in SAFETENSORS_NAMES.items()}
 _LENGTH = struct.Struct("<Q")
 _RESERVED = "__metadata__"
 _CACHE_LINE = 64
 
 
 def _entry(spec: Spec, span: tuple[int, int]) -> dict[str, object]:
-    return {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+    return {"dtype": SAFETENSORS_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": span}
 
 
 def encode(tensors: Mapping[str, HostArray]) -> Iterator[bytes | memoryview]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opserve_kernels.dtypes import FLOATS, HALVES, ITEM_BYTES
+from opserve_kernels.dtypes import DTYPES, FLOATS, HALVES, ITEM_BYTES
 from opserve_kernels.ir.formula.expr import Instruction
 from opserve_kernels.ir.formula.kernel import Body, Reducer, neutral, stored_dtype
 
@@ -13,16 +13,7 @@ from opserve_kernels.ir.formula.kernel import Body, Reducer, neutral, stored_dty
 # elements. Beside so much arithmetic, a call costs little.
 MAX_INLINED_INSTRUCTIONS = 160
 
-TYPES = {
-    "float16": "u16",
-    "bfloat16": "u16",
-    "float32": "float",
-    "float64": "double",
-    "uint8": "u8",
-    "int32": "int",
-    "int64": "i64",
-    "bool": "bool",
-}
+TYPES = {name: dtype.cuda for name, dtype in DTYPES.items()}
 _COMMON = {
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",

@@ -2,22 +2,13 @@
 
 import struct
 
-from opserve_kernels.dtypes import FLOATS
+from opserve_kernels.dtypes import DTYPES, FLOATS
 from opserve_kernels.ir.formula.expr import Instruction
 from opserve_kernels.ir.formula.kernel import LANES
 
 CACHE_LINE = 64
 
-TYPES = {
-    "float16": "half",
-    "bfloat16": "i16",
-    "float32": "float",
-    "float64": "double",
-    "uint8": "i8",
-    "int32": "i32",
-    "int64": "i64",
-    "bool": "i1",
-}
+TYPES = {name: dtype.llvm for name, dtype in DTYPES.items()}
 
 
 def vector_type(dtype: str, lanes: int = LANES) -> str:

@@ -8,6 +8,7 @@ import orjson
 from pydantic import BaseModel, Field, StrictBool, StrictInt, StrictStr, ValidationError
 
 from opserve.calls.envelopes import is_v2_parameter
+from opserve.dtypes import V2_NAMES
 from opserve.http.query import given_fields
 from opserve.memory import Arena
 from opserve.problems import invalid
@@ -28,17 +29,7 @@ from opserve_client.wire.message import (
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import quote
 
-DATATYPES = {
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-    "float64": "FP64",
-    "uint8": "UINT8",
-    "bool": "BOOL",
-    "int32": "INT32",
-    "int64": "INT64",
-}
-_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_DTYPES = {datatype: dtype for dtype, datatype in V2_NAMES.items()}
 _MOST_MICROSECONDS = 600_000_000
 
 
@@ -203,7 +194,7 @@ def encode(
     for name, array in outputs.items():
         entry: dict[str, Any] = {
             "name": name,
-            "datatype": DATATYPES[DTYPE_NAMES[array.dtype]],
+            "datatype": V2_NAMES[DTYPE_NAMES[array.dtype]],
             "shape": array.shape,
         }
         described += [b","] if described else []

@@ -9,7 +9,7 @@ not listed, or perf_analyzer would send them with every call.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from opserve.http.v2.codec import DATATYPES
+from opserve.dtypes import V2_NAMES
 from opserve.problems import ProblemError
 from opserve.store.snapshot import Snapshot
 from opserve_kernels.dtypes import SHORT_NAMES
@@ -55,19 +55,19 @@ class Model(NamedTuple):
     def _inputs(self) -> dict[str, str]:
         inputs = self.op.inputs.items()
         if self.dtype is None:
-            return {name: DATATYPES[i.usual_dtype] for name, i in inputs if not i.optional}
-        return {name: DATATYPES[self.dtype if i.is_float else i.dtypes[0]] for name, i in inputs}
+            return {name: V2_NAMES[i.usual_dtype] for name, i in inputs if not i.optional}
+        return {name: V2_NAMES[self.dtype if i.is_float else i.dtypes[0]] for name, i in inputs}
 
     def _outputs(self) -> dict[str, str]:
         if self.dtype is None and self.op.derived_from:
             floats = {n: t for n, t in self._inputs().items() if f"{n}_grad" in self.op.outputs}
             return {f"{name}_grad": datatype for name, datatype in floats.items()}
         if self.dtype is None:
-            return {name: DATATYPES[dtype] for name, dtype in self.op.output_dtypes.items()}
+            return {name: V2_NAMES[dtype] for name, dtype in self.op.output_dtypes.items()}
         if self.op.derived_from:  # its example may leave out an input, and so that one's gradient
-            return dict.fromkeys(self.op.outputs, DATATYPES[self.dtype])
+            return dict.fromkeys(self.op.outputs, V2_NAMES[self.dtype])
         results = example_program(self.op, self.dtype).results
-        return {name: DATATYPES[result.dtype] for name, result in results.items()}
+        return {name: V2_NAMES[result.dtype] for name, result in results.items()}
 
     def metadata(self) -> dict[str, Any]:
         def listed(datatypes: Mapping[str, str]) -> list[dict[str, Any]]:
