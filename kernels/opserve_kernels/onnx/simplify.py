@@ -44,9 +44,11 @@ class _Pruner:
     def _resolve(self, node: Node) -> None:
         constants = self._model.constants
         node.inputs = tuple(self._same.get(name, name) for name in node.inputs)
-        for port, given in list(node.known.items()):
+        for port, given in reversed(list(node.known.items())):  # a dropout's mode, then its ratio
             name = node.known[port] = self._same.get(given, given)
-            if name in constants:
+            if port == "ratio" and not is_random(node):  # inference does not read it
+                del node.known[port]
+            elif name in constants:
                 node.attrs[port] = folding.numbers(node, port, constants[node.known.pop(port)])
             elif name not in self._static:
                 raise OpError(

@@ -168,27 +168,22 @@ def _capped(x: Expr, high: Expr) -> Expr:
     return select(x > high, high, x)
 
 
-@operator("Dropout", known=("training_mode",))
+@operator("Dropout", known=("ratio", "training_mode"))
 def dropout_(
     c: Context,
     x: Tensor,
-    given: Tensor | None = None,
     *,
-    ratio: float = 0.5,
+    ratio: float | tuple[float, ...] = 0.5,
     training_mode: tuple[bool, ...] = (False,),
     seed: int = 0,
 ) -> list[Tensor]:
-    """The call's seed is used, and not the file's. Before opset 12 the ratio was an attribute."""
+    """The call's seed is used, and not the file's."""
     builder, number = c.builder, c.node.number
     if c.is_test or not only("training_mode", training_mode):
         return [x, builder.fill(1, c.node.dtypes[-1], x.shape)]
-    if given:
-        if (values := c.values_of(given)) is None or values.size != 1:
-            raise FileError("ratio: expected one constant number in training mode")
-        ratio = float(values.item())
-    if not 0 <= ratio < 1:
-        raise FileError(f"ratio: expected a value in [0, 1), got {ratio}")
-    fixed = dropout.DropoutAttrs.parse([("p", ratio)])
+    if not 0 <= (p := only("ratio", ratio)) < 1:
+        raise FileError(f"ratio: expected a value in [0, 1), got {p}")
+    fixed = dropout.DropoutAttrs.parse([("p", p)])
 
     def own_attrs(of_model: Any) -> dropout.DropoutAttrs:
         seeded = of_model.for_node(number)
