@@ -74,7 +74,7 @@ def check_case(case, backend):
         model, inputs = model_and_inputs(case, given)
         imported = Imported(model)
         results = imported(inputs, backend)
-        is_random = "seed" in imported.op.attrs.model_fields and "zero_ratio" not in case.name
+        is_random = "training_dropout" in case.name and "zero_ratio" not in case.name
         for port, value in zip(model.graph.output, expected, strict=True):
             got, wanted = results[port.name], _as_array(value)
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), port.name
