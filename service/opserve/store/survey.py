@@ -24,6 +24,7 @@ from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.interior import Slot
 from opserve_kernels.ops.registry import Registry
 
+_FLOATS_PER_NODE = 16  # each takes time and room in the reply, so they count towards --max-nodes
 _MASKED = -1e4  # the mildest number in common use for hiding a score
 
 
@@ -70,6 +71,8 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
     parsed = [_parse_node(snapshot.ops, index, node) for index, node in enumerate(given)]
     graph = Graph(tuple(node for node, _ in parsed), ())
     check_node_count(node_count(snapshot.ops, graph), max_nodes)
+    reached = [*map(snapshot.find, fields.ops), *(snapshot.ops[node.op] for node in graph.nodes)]
+    check_node_count(sum(len(op.interior.slots) for op in reached) // _FLOATS_PER_NODE, max_nodes)
     outputs = {"loss": fields.backward} if fields.backward else {}
     own = {n: Slot(Spec(t.dtype, tuple(t.shape)), n, None) for n, t in fields.tensors.items()}
     roles = Roles(outline_of(snapshot.ops, graph, [attrs for _, attrs in parsed], outputs), own)
