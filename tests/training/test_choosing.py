@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opserve_client import Graph, InvalidRequestError, Trainer
-from tests.onnx.support import assert_close, by_onnx_runtime, noise, parsed
+from tests.onnx.support import assert_close, by_onnx_runtime, noise, parsed, tiny
 from tests.training.support import (
     BATCHES,
     FIRST,
@@ -227,6 +227,19 @@ def test_equal_norms_that_the_exporter_joined_are_two_weights(ops, space, freeze
     assert bits(trainer.weights()).items() >= bits(expected_weights).items()
     assert sorted(trainer.trained) == sorted(apart.trained)
     assert_is_published_and_written_back(ops, trainer, file, ROWS)
+
+
+@pytest.mark.slow
+def test_equal_norms_that_were_merged_with_no_trace_are_left_alone(ops, space):
+    file, (inputs, _) = tiny("smollm2")  # its three norms are untrained, and share an initializer
+    ops.put("base", file.SerializeToString())
+
+    def logits(g):
+        return g.call("base", {port: g.input(port) for port in inputs})["logits"]
+
+    trainer = Trainer(ops, space, logits, learning_rate=1)
+    named = [name.split(".")[-2] for name in trainer.frozen if "val_" not in name]
+    assert (named, len(trainer.trained)) == (["input_layernorm", "rotary_emb"], 8)
 
 
 def wrap(ops, name, inner):

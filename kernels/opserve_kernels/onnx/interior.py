@@ -7,6 +7,7 @@ fingerprint.
 import copy
 import functools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -41,6 +42,8 @@ def interior_of(model: Model) -> Interior:
     """`model` has not been simplified."""
     hint = functools.partial(_hint, model, not model.initializers.isdisjoint(model.weights))
     slots = {n: Slot(spec, n, n, hint=hint(n)) for n, spec in model.weights.items()}
+    for name in _shared_vectors(model):
+        slots[name] = slots[name]._replace(hint="shared")
     for name, original in _copies(model):
         slots[name] = Slot(slots[original].spec, name, original, None, hint(name), original)
     for name, values in model.constants.items():
@@ -66,6 +69,13 @@ def _hint(model: Model, has_initializers: bool, name: str) -> Hint:
     if model.producer == "pytorch":
         return None if _FOLDED.match(name) else "doubtful"
     return "parameter" if "embed" in name.lower() else None
+
+
+def _shared_vectors(model: Model) -> list[str]:
+    """PyTorch's newer exporter, which starts nodes' names with "node_", merges with no trace."""
+    nodes = (n for n in model.nodes if n.name.startswith("node_") and n.operator.reads_values)
+    readers = Counter(name for node in nodes for name in node.inputs)
+    return [n for n, spec in model.weights.items() if readers[n] > 1 and len(spec.shape) == 1]
 
 
 def _copies(model: Model) -> Iterator[tuple[str, str]]:

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 UPDATED = "@UPDATED"  # after a running statistic's name, the output that has its next value
 
 # What a file says of a tensor by how it names or holds it. PyTorch names its own layers' parameters
-# "weight" and "bias", so there a tensor of another name is "doubtful", and may be a buffer.
-Hint = Literal["parameter", "doubtful", "constant"] | None
+# "weight" and "bias", so there a tensor of another name is "doubtful", and may be a buffer. A
+# "shared" vector may be one parameter, or several equal ones that the exporter merged.
+Hint = Literal["parameter", "doubtful", "shared", "constant"] | None
 
 # All that matters about a node, in telling a layer's parameters from other tensors.
 Kind = Literal[

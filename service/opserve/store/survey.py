@@ -142,7 +142,10 @@ def _parse_node(ops: Registry, index: int, given: object) -> tuple[Node, Attrs]:
 
 
 def _is_fixed(held: Held, values: HostArray) -> bool:
-    """Whether what is used like a bias or an embedding is a mask, or holds sines and cosines."""
+    """Whether what is used like a bias or an embedding is a mask, or holds sines and cosines; or
+    whether what is used as several layers' parameter may be several that were still equal."""
+    if held.slot.hint == "shared" and values.size and values.min() == values.max():
+        return True
     if held.role == "parameter" or not values.size:
         return False
     if not values.min() > _MASKED:
