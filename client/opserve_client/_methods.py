@@ -853,6 +853,60 @@ class _Methods(
         outputs = Outputs(("out",))
         return cast(One, self._apply("one_hot", inputs, attrs, outputs))
 
+    def packed_attention(
+        self,
+        query: In,
+        key: In,
+        value: In,
+        offsets: In,
+        key_offsets: In | None = None,
+        pages: In | None = None,
+        bias: In | None = None,
+        *,
+        is_causal: bool | Late = False,
+        scale: float | Late | None = None,
+        p: float | Late = 0.0,
+        is_test: bool | Late = False,
+        window: int | Late | None = None,
+        max_length: int | Late | None = None,
+        page_size: int | Late | None = None,
+        seed: int | Late | None = None,
+        offset: int | Late = 0,
+    ) -> One:
+        """Attention within each of several sequences, which lie end to end with no padding.
+
+        The tensors are [tokens, heads, size], with a size of at most 256. Key and value may have
+        fewer heads, dividing query's, and may be 16-bit beside a float32 query. Sequence s has the
+        rows from `offsets[s]` to just before `offsets[s + 1]`, and any other row gives zeros.
+        `key_offsets` divides the keys in another way, and a sequence's last query is then aligned
+        with its last key. With `pages`, [sequences, any], the offsets only count the keys: key j
+        is row j mod `page_size` of page `pages[s, j div page_size]`, and there is no gradient.
+        `bias` is [heads, 2·reach + 1]. It is added by the key's position less the query's, and its
+        ends serve beyond the reach.
+        """
+        inputs = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "offsets": offsets,
+            "key_offsets": key_offsets,
+            "pages": pages,
+            "bias": bias,
+        }
+        attrs = {
+            "is_causal": is_causal,
+            "scale": scale,
+            "p": p,
+            "is_test": is_test,
+            "window": window,
+            "max_length": max_length,
+            "page_size": page_size,
+            "seed": seed,
+            "offset": offset,
+        }
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("packed_attention", inputs, attrs, outputs))
+
     def pool2d(
         self,
         x: In,
@@ -1154,6 +1208,18 @@ class _Methods(
         attrs: dict[str, Any] = {}
         outputs = Outputs(("out",))
         return cast(One, self._apply("where", inputs, attrs, outputs))
+
+    def write_rows(self, x: In, index: In, rows: In, *, axis: int | Late = 0) -> One:
+        """Replace slices by their indices, as when a token joins a cache.
+
+        It is x with `out[index[j]] = rows[j]` along `axis`. An index of -1 is skipped, any other
+        that is out of range is refused, and the last of equal ones wins. If a workspace keeps the
+        result in place of x, only those rows are written.
+        """
+        inputs = {"x": x, "index": index, "rows": rows}
+        attrs = {"axis": axis}
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("write_rows", inputs, attrs, outputs))
 
 
 SyncMethods = _Methods[

@@ -21,6 +21,7 @@ class InPlace(NamedTuple):
 
     inputs: Collection[str]  # resident ones whose memory nothing else uses, not even another input
     # A result of one bool. If it is false no input is written, and the kept results are unusable.
+    # The other results are made whatever it is, so a run copies if they need what is written.
     condition: str | None
     on_commit: Callable[[], None]  # once this is called, the run must be taken to its end
 
@@ -58,6 +59,8 @@ class Binding:
         executable, results, arrays = self.executable, self._results, self._arrays.copy()
         for name, slot in self._varying:
             arrays[slot] = inputs[name]
+        if in_place and in_place.condition is not None and executable.plan.has_late_results:
+            in_place = None
         kept = (yield from self._own(arrays, resident, keep, pause, in_place)) if keep else {}
         copied = []
         for name, output in outputs.items():
@@ -76,10 +79,12 @@ class Binding:
         return kept
 
     def _commit(self, arrays: list[Array], in_place: InPlace) -> bool:
-        if in_place.condition is not None and not arrays[self._results[in_place.condition]][0]:
-            return False
-        in_place.on_commit()
-        return True
+        goes_on = np.ones(1, np.bool_)
+        if in_place.condition is not None:
+            self.executable.backend.download(arrays[self._results[in_place.condition]], goes_on)
+        if goes_on[0]:
+            in_place.on_commit()
+        return bool(goes_on[0])
 
     def _own(
         self,

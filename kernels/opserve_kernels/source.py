@@ -12,7 +12,7 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ir.formula.kernel import Body, trace
-from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
 from opserve_kernels.legends import Legends
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Op
@@ -24,6 +24,7 @@ OTHER_TASKS: dict[type, str] = {
     Attend: "attention",
     Gather: "a gather",
     Scatter: "a scatter",
+    WriteRows: "a write of some rows",
     TopK: "a selection",
     Check: "a check of the indices",
 }

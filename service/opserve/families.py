@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 STORED, PLUGINS = "stored ops", "plug-ins"
 FAMILIES = {
     "activations": "gelu relu rrelu silu sigmoid tanh softmax log_softmax",
-    "layers": "attention conv2d pool2d embedding layer_norm rms_norm dropout",
+    "layers": "attention packed_attention conv2d pool2d embedding layer_norm rms_norm dropout",
     "products": "matmul mul",
     "training": "cross_entropy cross_entropy_with_softmax label_smooth one_hot sgd adamw",
     "arithmetic": "add subtract multiply divide pow scale maximum minimum clip",
     "functions": "abs floor sqrt rsqrt exp log sin cos erf",
     "logic": "equal less_than less_equal isfinite logical_and logical_or logical_not where",
     "reductions": "sum mean max min argmax topk",
-    "indexing": "slice select gather take_along_axis",
+    "indexing": "slice select gather take_along_axis write_rows",
     "shapes and dtypes": "reshape transpose unsqueeze expand concat cast full_like",
 }
 

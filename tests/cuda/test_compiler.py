@@ -42,6 +42,7 @@ INDEX_KERNELS = [
     IndexKernel("top_k"),
     *(IndexKernel("scatter", *pair) for pair in zip(["float32", "float64"], INDICES, strict=True)),
     *(IndexKernel("gather", *pair) for pair in zip(["uint8", "int64"], INDICES, strict=True)),
+    IndexKernel("write_rows", "float16", "int32"),
 ]
 TINY = f'extern "C" __global__ void {ENTRY_POINT}(int* out) {{ *out = 1; }}'
 

@@ -179,7 +179,7 @@ def test_a_wrong_or_mixed_dtype_is_refused(op):
     floats = [name for name, array in inputs.items() if array.dtype == "float32"]
     for name in inputs.keys() - floats:
         refuse(name, "float32")
-    for name in floats[1:] if op != "cast_grad" else ():
+    for name in set(floats[1:]) - {"out_grad" if OPS[op].mixes_dtypes else None}:
         refuse(name, "float64")
     for name in floats:
         for dtype in set(EVERY_DTYPE) - set(record.dtypes):

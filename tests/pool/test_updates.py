@@ -9,7 +9,7 @@ import pytest
 
 from opserve.worker.jobs import Identity
 from opserve.worker.workspaces import Workspace, Workspaces
-from opserve_client import Client, Graph
+from opserve_client import Client, Graph, InvalidRequestError
 from opserve_kernels.dtypes import spec_of
 from tests.pool.faults import abandoned, outcome, products, tagged
 from tests.stored.support import node, outputs_of
@@ -41,6 +41,14 @@ def assert_scaled(space, factor):
     assert np.array_equal(tensors["b"], -factor * FIRST)
 
 
+def peak_growth(pid, work):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # so that the peak is counted from here
+    before = psutil.Process(pid).memory_info().rss
+    work()
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0]) - before
+
+
 def test_an_update_takes_no_second_copy(pool, pids, space):
     g = Graph()
     g.keep("large", g.expand(g.stored("a"), shape=[32, -1]) + 1)
@@ -48,12 +56,37 @@ def test_an_update_takes_no_second_copy(pool, pids, space):
     g = Graph()
     g.keep("large", g.stored("large") * 2)
     space.run(g)  # which compiles it
-    Path(f"/proc/{pids[0]}/clear_refs").write_text("5")  # so that the peak is counted from here
-    before = psutil.Process(pids[0]).memory_info().rss
-    space.run(g)
-    peak = 1024 * int(Path(f"/proc/{pids[0]}/status").read_text().split("VmHWM:")[1].split()[0])
-    assert peak - before < 32 * FIRST.nbytes / 4
+    assert peak_growth(pids[0], lambda: space.run(g)) < 32 * FIRST.nbytes / 4
     assert np.array_equal(space["large"][-1], 4 * (FIRST + 1))
+
+
+def test_decoding_gives_the_bits_of_the_whole_prompt_and_never_copies_the_cache(pool, pids, space):
+    """The cache has 64 MiB, in 16-row pages that are out of order, and is stored by head."""
+    g, pages = Graph(), np.array([[4000, 3, 8191, -1]])
+    token, end = g.input("token"), g.input("end")
+    cache = g.write_rows(
+        g.stored("cache"), g.input("row"), g.transpose(token, perm=[1, 0, 2]), axis=1
+    )
+    g.keep("cache", cache)
+    keys = g.transpose(cache, perm=[1, 0, 2])
+    spans = np.array([0, 1]), g.concat([np.array([0]), end]), pages
+    g.output(y=g.packed_attention(token, keys, keys, *spans, is_causal=True, page_size=16))
+    space["cache"] = np.full((2, 8192 * 16, 64), np.nan, np.float32)
+    prompt, decoded = np.random.default_rng(0).standard_normal((40, 2, 64), np.float32), []
+
+    def decode(positions):
+        for n in positions:
+            given = {"token": prompt[[n]], "row": pages[:, n // 16] * 16 + n % 16}
+            decoded.append(space.run(g, given | {"end": np.array([n + 1])}).outputs["y"])
+
+    decode(range(1))  # which compiles it
+    assert peak_growth(pids[0], lambda: decode(range(1, 40))) < 8 << 20
+    with Client(pool.url, api_key="first") as ops:
+        whole = ops.packed_attention(prompt, prompt, prompt, np.array([0, 40]), is_causal=True)
+    assert np.concatenate(decoded).tobytes() == whole.tobytes()
+    with pytest.raises(InvalidRequestError, match=r"pages: .* got -1 at \[0, 3\]"):
+        space.run(g, {"token": prompt[:1], "row": np.array([0]), "end": np.array([49])})
+    assert np.isnan(space["cache"][:, 0]).all()
 
 
 @pytest.mark.parametrize("profile", [False, True])

@@ -48,8 +48,7 @@ class Executable(ABC):
     def __init__(self, backend: "Backend", program: Program) -> None:
         self.backend = backend
         self.program = program
-        make_plan = program.plan_in_place if backend.updates_in_place else program.plan
-        self.plan = make_plan(tiled=backend.runs_tiles)
+        self.plan = program.plan_in_place(tiled=backend.runs_tiles, with_maps=backend.maps_in_place)
         self.code = Code()
 
     @property
@@ -85,8 +84,7 @@ class Backend(ABC):
     description: str  # the hardware, for people
     memory_bytes: int
     runs_tiles = False  # whether its plans may have `Tiled` tasks
-    # Whether its plans may have `overwrites`. A map must then be unable to fail, even for memory.
-    updates_in_place = False
+    maps_in_place = False  # whether a map may overwrite an input, as a `WriteRows` always may
 
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...

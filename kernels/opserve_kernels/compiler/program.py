@@ -1,7 +1,7 @@
 """A program is the steps that some results need. Its plan is how a back end runs them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_kernels.compiler import updates
@@ -23,9 +23,10 @@ class Plan(NamedTuple):
     places: Mapping[Storage, Place]
     arena_bytes: int
     # The results that a run may write over inputs, each with its input. Only the tasks from
-    # `first_update` on write them, and those tasks are needed for no other result.
+    # `first_update` on write them, and none of those tasks is a check.
     overwrites: Mapping[Storage, Storage] = {}
     first_update: int | None = None
+    has_late_results: bool = False  # whether those tasks make other results too
 
 
 def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
@@ -37,6 +38,19 @@ def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
             kept.append(step)
             wanted.update([tensor.storage for tensor in step.reads])
     return kept[::-1]
+
+
+def _tasks(
+    steps: Sequence[Step], wanted: Iterable[Storage], later: Sequence[Task], *, tiled: bool
+) -> list[Task]:
+    if not steps:
+        return []
+    read_later = [*wanted, *(storage for task in later for storage in reads_of(task))]
+    tasks = fuse(steps, read_later)
+    if not tiled:
+        return tasks
+    uses = count_uses(tasks, read_later)
+    return tile(block(tasks, uses), uses)
 
 
 class Program:
@@ -71,16 +85,20 @@ class Program:
         return sum(t.size * ITEM_BYTES[t.dtype] for t in tensors or self.results.values())
 
     def plan(self, *, tiled: bool) -> Plan:
-        return self._plan(self.steps, (), {}, tiled=tiled)
+        return self._plan(self.steps, (), (), {}, tiled=tiled)
 
-    def plan_in_place(self, *, tiled: bool) -> Plan:
+    def plan_in_place(self, *, tiled: bool, with_maps: bool) -> Plan:
         """A plan that overwrites inputs, if that takes less memory than `plan`. It may not, since
         all that the updates read has to be held until they run."""
         replaced = updates.replaced_inputs(self.inputs, self.results, self._replaces)
+        appends = updates.appends(self.steps, replaced) if replaced else set()
+        replaced = {new: old for new, old in replaced.items() if with_maps or new in appends}
         if sum(result.nbytes for result in replaced) < updates.LEAST_SAVED_BYTES:
             return self.plan(tiled=tiled)
         others = {tensor.storage for tensor in self.results.values()}.difference(replaced)
-        in_place = self._plan(*updates.split(self.steps, others), replaced, tiled=tiled)
+        steps, maps = updates.split(self.steps, others)
+        steps, appending = updates.split_at(steps, appends) if appends else (steps, [])
+        in_place = self._plan(steps, appending, maps, replaced, tiled=tiled)
         net_bytes = in_place.arena_bytes - sum(result.nbytes for result in in_place.overwrites)
         if net_bytes < 0:  # no arena is smaller, so the other plan need not be made
             return in_place
@@ -90,6 +108,7 @@ class Program:
     def _plan(
         self,
         steps: Sequence[Step],
+        append_steps: Sequence[Step],
         update_steps: Sequence[Step],
         replaced: Mapping[Storage, Storage],
         *,
@@ -99,16 +118,15 @@ class Program:
         wanted = dict.fromkeys(tensor.storage for tensor in self.results.values())
         given = set(inputs)
         results = [storage for storage in wanted if storage not in given]
-        late = fuse(update_steps, wanted) if update_steps else []
-        read_later = [*wanted, *(storage for task in late for storage in reads_of(task))]
-        tasks = fuse(steps, read_later)
-        if tiled:
-            uses = count_uses(tasks, read_later)
-            tasks = tile(block(tasks, uses), uses)
-        overwrites, first_update = updates.overwrites(late, replaced), len(tasks) if late else None
-        tasks += late
+        maps = _tasks(update_steps, wanted, (), tiled=False)
+        appending = _tasks(append_steps, wanted, maps, tiled=tiled)
+        late = appending + maps
+        early = _tasks(steps, wanted, late, tiled=tiled)
+        tasks, overwrites = early + late, updates.overwrites(appending, maps, replaced)
         places, arena_bytes = lay_out(tasks, inputs, results, overwrites)
-        return Plan(tasks, inputs, results, places, arena_bytes, overwrites, first_update)
+        made_late = {step.out.storage for step in append_steps}.difference(replaced)
+        when = len(early) if late else None, not made_late.isdisjoint(wanted)
+        return Plan(tasks, inputs, results, places, arena_bytes, overwrites, *when)
 
     def bytes_past(self, limit: int, *, tiled: bool) -> int | None:
         """The most memory that a run holds at once beyond its inputs, if that is over `limit`."""

@@ -7,7 +7,7 @@ import numpy as np
 from opserve_kernels.errors import NotANumberError, OpError
 from opserve_kernels.ir.formula.kernel import Kernel
 from opserve_kernels.ir.parameter import Parameter
-from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
 from opserve_kernels.ir.tensor import Layout, Storage, Tensor, layout_of
 
 
@@ -84,7 +84,7 @@ class Blocked(NamedTuple):
     summing: frozenset[Storage]  # the results of the products whose terms are the rows
 
 
-Task = Pass | Tiled | Blocked | Product | Attend | Gather | Scatter | TopK | Check
+Task = Pass | Tiled | Blocked | Product | Attend | Gather | Scatter | WriteRows | TopK | Check
 
 
 def parts_of(task: Task) -> tuple[Task, ...]:

@@ -1,13 +1,14 @@
-"""Let a result take the memory of the input that it replaces, as a weight does in training.
+"""Let a result take the memory of the input that it replaces: a weight in training, or a cache.
 
-Overwriting an input cannot be undone, so the maps that compute such results run last. By then every
-check has passed and every other result is complete, and the caller decides whether to go on.
+Overwriting an input cannot be undone, so such writes run late. By then every check has passed, and
+the caller decides whether to go on. A map is late if only such results need it. A `WriteRows` is
+late with all that depends on it, since the point of a cache is to be read.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 
 from opserve_kernels.compiler.tasks import Pass, Task, reads_of
-from opserve_kernels.ir.steps import Map, Step
+from opserve_kernels.ir.steps import Check, Map, Step, WriteRows
 from opserve_kernels.ir.tensor import Storage, Tensor
 
 # Updates that would save less memory than this are not worth a second plan.
@@ -30,13 +31,11 @@ def replaced_inputs(
     }
 
 
-def split(
-    steps: Sequence[Step], wanted_first: Collection[Storage]
-) -> tuple[list[Step], list[Step]]:
-    """The steps before the decision, and the maps that nothing before it needs."""
+def split(steps: Sequence[Step], wanted: Collection[Storage]) -> tuple[list[Step], list[Step]]:
+    """The other steps, and the maps that neither those nor the `wanted` results need."""
     early: list[Step] = []
     late: list[Step] = []
-    needed = set(wanted_first)
+    needed = set(wanted)
     for step in reversed(steps):
         if isinstance(step, Map) and step.out.storage not in needed:
             late.append(step)
@@ -46,16 +45,52 @@ def split(
     return early[::-1], late[::-1]
 
 
-def overwrites(late: Sequence[Task], replaced: Mapping[Storage, Storage]) -> dict[Storage, Storage]:
-    """The results in `replaced` that may be written over their inputs. No later pass may read that
-    input, and the result's own pass may read only the element that it is about to write."""
+def appends(steps: Sequence[Step], replaced: Mapping[Storage, Storage]) -> set[Storage]:
+    """The results that write rows into the inputs that they replace, and that no check needs."""
+    found: set[Storage] = set()
+    checked: set[Storage] = set()
+    for step in reversed(steps):
+        new = step.out.storage
+        if isinstance(step, Check) or new in checked:
+            checked.update([tensor.storage for tensor in step.reads])
+        elif isinstance(step, WriteRows) and replaced.get(new) == step.reads[0].storage:
+            found.add(new)
+    return found
+
+
+def split_at(steps: Sequence[Step], made: set[Storage]) -> tuple[list[Step], list[Step]]:
+    """The other steps, and those that make some storages or depend on them."""
+    early: list[Step] = []
+    late: list[Step] = []
+    reached = set(made)
+    for step in steps:
+        touched = [tensor.storage for tensor in (step.out, *step.reads)]
+        if isinstance(step, Check) or reached.isdisjoint(touched):
+            early.append(step)
+        else:
+            late.append(step)
+            reached.add(step.out.storage)
+    return early, late
+
+
+def overwrites(
+    appending: Sequence[Task], maps: Sequence[Task], replaced: Mapping[Storage, Storage]
+) -> dict[Storage, Storage]:
+    """The results in `replaced` that may be written over their inputs. No later task may read that
+    input, and the result's own task may read only the element that it is about to write."""
     allowed: dict[Storage, Storage] = {}
     still_needed: set[Storage] = set()
-    for task in reversed(late):
+    for task in reversed(maps):
         assert isinstance(task, Pass)
         still_needed.update([access.storage for access in task.sources if not access.is_whole])
         for result in task.results:
             if (old := replaced.get(result.storage)) and old not in still_needed:
                 allowed[result.storage] = old
+        still_needed.update(reads_of(task))
+    for task in reversed(appending):
+        if isinstance(task, WriteRows):
+            table, *others = reads_of(task)
+            if replaced.get(task.out.storage) == table and table not in {*still_needed, *others}:
+                allowed[task.out.storage] = table
         still_needed.update(reads_of(task))
     return allowed

@@ -20,6 +20,7 @@ from opserve_kernels.ir.steps import (
     Scatter,
     Step,
     TopK,
+    WriteRows,
 )
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ir.views import Views
@@ -222,6 +223,14 @@ class Builder(Views, Generic[AttrsT]):
         reads = self.convert(updates, dtype), self.expand(index, updates.shape)
         return self.add(Scatter(self.tensor(dtype, shape), reads))
 
+    def write_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """The table, with out[a, index[j], b] = rows[a, j, b]. See `WriteRows`."""
+        if not (table.size and rows.size):
+            return self.copy(table)
+        index = self.expand(self.reshape(index, (1, index.size, 1)), rows.shape)
+        reads = table if table.is_whole else self.copy(table), rows, index
+        return self.add(WriteRows(self.tensor(table.dtype, table.shape), reads))
+
     def top_k(self, keys: Tensor, k: int) -> Tensor:
         return self.add(TopK(self.tensor("int64", (keys.shape[0], k)), (keys,)))
 
@@ -255,6 +264,7 @@ class Builder(Views, Generic[AttrsT]):
         allowed: range,
         guarded: Tensor,
         ignored: int | None = None,
+        what: str = "indices",
     ) -> None:
         """Check that each index is in range or is `ignored`. It runs if `guarded` is needed."""
         if indices.size == 0:
@@ -268,7 +278,7 @@ class Builder(Views, Generic[AttrsT]):
             places = self.map(_place_if_bad, indices, *numbered, dtype="int64")
         first = self.reshape(self.reduce("min", places, range(places.rank)), (1, 1, 1))
         value = self.gather(self.reshape(indices, (1, indices.size, 1)), first)
-        expected = f"{self.label}: {name}: expected indices in [{allowed.start}, {allowed.stop})"
+        expected = f"{self.label}: {name}: expected {what} in [{allowed.start}, {allowed.stop})"
         expected += "" if ignored is None else f" or {ignored}"
         self.steps.append(Check(guarded, (first, value), indices.shape, expected))
 

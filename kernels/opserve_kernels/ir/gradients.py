@@ -8,7 +8,17 @@ from opserve_kernels.ir.builder import AnyBuilder
 from opserve_kernels.ir.formula.derivative import derivative
 from opserve_kernels.ir.formula.expr import Expr, identity, select
 from opserve_kernels.ir.origins import Origins
-from opserve_kernels.ir.steps import Alias, Assemble, Check, Gather, Map, Product, Reduce, Step
+from opserve_kernels.ir.steps import (
+    Alias,
+    Assemble,
+    Check,
+    Gather,
+    Map,
+    Product,
+    Reduce,
+    Step,
+    WriteRows,
+)
 from opserve_kernels.ir.tensor import Tensor
 
 Flows = Iterator[tuple[Tensor, Tensor]]  # a tensor that a step read, and a gradient for it
@@ -61,6 +71,21 @@ def _through_gather(builder: AnyBuilder, step: Gather, upstream: Tensor) -> Flow
     yield source, builder.scatter(upstream, index, source.shape[1])
 
 
+def _if_last(upstream: Expr, last: Expr, own: Expr) -> Expr:
+    return select(last.equals(own), upstream, 0)
+
+
+def _through_write_rows(builder: AnyBuilder, step: WriteRows, upstream: Tensor) -> Flows:
+    table, rows, expanded = step.reads
+    count = rows.shape[1]
+    index = builder.slice(expanded, (range(1), range(count), range(1)))
+    yield table, builder.write_rows(upstream, index, builder.fill(0, upstream.dtype, rows.shape))
+    # A row has a gradient only if it is the last that was written to its place.
+    own = builder.reshape(builder.positions(count), index.shape)
+    last = builder.write_rows(builder.fill(-1, "int64", (1, table.shape[1], 1)), index, own)
+    yield rows, builder.map(_if_last, *(builder.gather(x, index) for x in (upstream, last)), own)
+
+
 def _through_assemble(builder: AnyBuilder, step: Assemble, upstream: Tensor) -> Flows:
     for source, region in zip(step.reads, step.regions, strict=True):
         yield source, builder.slice(upstream, region)
@@ -76,6 +101,7 @@ _RULES: dict[type, Callable[[AnyBuilder, Any, Tensor], Flows]] = {
     Reduce: _through_reduce,
     Product: _through_product,
     Gather: _through_gather,
+    WriteRows: _through_write_rows,
     Assemble: _through_assemble,
     Alias: _through_alias,
 }

@@ -66,6 +66,15 @@ class Scatter(NamedTuple):
     reads: tuple[Tensor, Tensor]  # updates and index
 
 
+class WriteRows(NamedTuple):
+    """The table, with out[a, index[j], b] = rows[a, j, b] in order of j. An index that is negative
+    or too large is skipped. A plan may give the result the table's memory, and then copies nothing.
+    """
+
+    out: Tensor
+    reads: tuple[Tensor, Tensor, Tensor]  # a whole table, rows, and the index expanded like them
+
+
 class TopK(NamedTuple):
     """The indices of each row's largest int64 keys, largest first. On a tie the lower is first."""
 
@@ -132,5 +141,16 @@ class Alias(NamedTuple):
 
 
 Step = (
-    Constant | Map | Reduce | Product | Attend | Gather | Scatter | TopK | Assemble | Check | Alias
+    Constant
+    | Map
+    | Reduce
+    | Product
+    | Attend
+    | Gather
+    | Scatter
+    | WriteRows
+    | TopK
+    | Assemble
+    | Check
+    | Alias
 )

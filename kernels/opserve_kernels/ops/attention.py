@@ -57,13 +57,18 @@ def _in_order(logit: Expr, query: Expr, key: Expr, lead: Expr) -> Expr:
     return select(key <= query + lead, logit, -math.inf)
 
 
+def check_groups(query: Tensor, key: Tensor) -> None:
+    heads, shared = query.shape[-2], key.shape[-2]
+    if heads != shared and (not shared or heads % shared):
+        raise OpError(f"key: expected a number of heads that divides query's {heads}, got {shared}")
+
+
 def check_shapes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Shape:
     """Check the inputs' shapes, and return the shape of the attention weights."""
     for name, tensor in {"query": query, "key": key, "value": value}.items():
         expect_axes(name, tensor, *AXES)
     (batch, queries, heads, size), (_, keys, shared, _) = query.shape, key.shape
-    if heads != shared and (not shared or heads % shared):
-        raise OpError(f"key: expected a number of heads that divides query's {heads}, got {shared}")
+    check_groups(query, key)
     expect_shape("key", key, (batch, keys, shared, size))
     expect_shape("value", value, (batch, keys, shared, value.shape[3]))
     shape = (batch, heads, queries, keys)
@@ -107,14 +112,14 @@ class _Inputs(NamedTuple):
     mask: Tensor | None
 
 
-def _scale(builder: Builder[AttentionAttrs], query: Tensor) -> Parameter:
+def scale_for(builder: AnyBuilder, query: Tensor) -> Parameter:
     default, working = 1 / math.sqrt(query.shape[3] or 1), working_dtype(query.dtype)
     return builder.scalar(lambda a: default if a.scale is None else a.scale, working)
 
 
 def _attend(builder: Builder[AttentionAttrs], attrs: AttentionAttrs, inputs: _Inputs) -> Tensor:
     query, key, value, mask = inputs
-    scores, scale = head_scores(builder, query, key), _scale(builder, query)
+    scores, scale = head_scores(builder, query, key), scale_for(builder, query)
     queries, keys = scores.shape[2:]
     formula = _scaled if mask is None else allowed if mask.dtype == "bool" else added
     logits = builder.map(formula, scores, scale, *filter(None, [mask]))
@@ -148,7 +153,7 @@ def _causal(builder: Builder[AttentionAttrs], inputs: _Inputs) -> Tensor:
         mask = mask if mask.dtype == working else builder.map(formula, mask, dtype=working)
         mask = builder.expand(mask, (batch, heads, queries, keys))
     starts = (builder.constant(np.array([0, length], np.int64)) for length in (queries, keys))
-    sequences, scale = Sequences(next(starts), next(starts), keys), _scale(builder, query)
+    sequences, scale = Sequences(next(starts), next(starts), keys), scale_for(builder, query)
     query = builder.convert(query, working)
     return attend(builder, Attention(query, key, value, sequences, scale, after=0, mask=mask))
 
@@ -200,12 +205,12 @@ class _Heads:
         return np.asarray(by_head.swapaxes(1, 2).reshape(batch, length, heads, group, size).sum(3))
 
 
-def _bound(case: Case) -> Bound:
+def bound(case: Case) -> Bound:
     heads = _Heads(case)
     return heads.of_product(heads.weights, heads.errors, heads.weights, heads.value)
 
 
-def _gradient_bound(case: Case) -> Bound:
+def gradient_bound(case: Case) -> Bound:
     """A logit's gradient is weight·(pull - Σweight·pull), where pull = out_grad·value."""
     heads, upstream = _Heads(case), case.size_of("out_grad").swapaxes(1, 2)
     weights = heads.weights
@@ -247,8 +252,8 @@ def _gradient_bound(case: Case) -> Bound:
         "value": [[[[1, 2]], [[3, 4]]]],
         "mask": [[0, -1], [0, 0]],
     },
-    bound=_bound,
-    gradient_bound=_gradient_bound,
+    bound=bound,
+    gradient_bound=gradient_bound,
 )
 def attention(
     builder: Builder[AttentionAttrs],

@@ -10,6 +10,7 @@ from opserve_kernels.errors import OpError
 from opserve_kernels.ir.builder import AnyBuilder, Builder
 from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.formula.philox import DRAW_BITS
+from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Axes, Fraction, RandomAttrs
@@ -56,12 +57,15 @@ def keep(draw: Expr, threshold: Expr) -> Expr:
     return select(draw < threshold, 0, 1)
 
 
-def draw_mask(builder: AnyBuilder, shape: Shape) -> Tensor:
-    """The dropout mask, for an op that has random attributes and a `p`."""
+def draws_for(builder: AnyBuilder) -> tuple[Parameter, Parameter]:
+    """The draws and their threshold, for an op that has random attributes and a `p`."""
     draws = builder.draws(lambda attrs: attrs.draws(STREAM))
     # The least draw that is kept: draw·2⁻²⁴ ≥ p, with no rounding.
-    threshold = builder.scalar(lambda attrs: math.ceil(math.ldexp(attrs.p, DRAW_BITS)))
-    return builder.map(keep, draws, threshold, dtype="uint8", shape=shape)
+    return draws, builder.scalar(lambda attrs: math.ceil(math.ldexp(attrs.p, DRAW_BITS)), "int32")
+
+
+def draw_mask(builder: AnyBuilder, shape: Shape) -> Tensor:
+    return builder.map(keep, *draws_for(builder), dtype="uint8", shape=shape)
 
 
 def drop(x: Expr, mask: Expr, scale: Expr) -> Expr:

@@ -11,7 +11,7 @@ from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, Integer
 from opserve_kernels.ops.bounds import Bound, Case
 from opserve_kernels.ops.record import op
-from opserve_kernels.ops.shapes import broadcast_together, expect_axes, resolve_axis
+from opserve_kernels.ops.shapes import broadcast_together, expect_axes, expect_shape, resolve_axis
 
 
 class GatherAttrs(Attrs):
@@ -109,4 +109,29 @@ def embedding(builder: Builder[Attrs], attrs: Attrs, x: Tensor, weight: Tensor) 
     expect_axes("weight", weight, "rows", "size")
     out = take(builder, weight, x, 0)
     builder.check_indices("x", x, range(weight.shape[0]), guarded=out)
+    return out
+
+
+@op(
+    "out",
+    dtypes={"x": EVERY_DTYPE, "index": INDICES, "rows": EVERY_DTYPE},
+    example={"x": [[1, 2], [3, 4], [5, 6]], "index": [2, -1], "rows": [[7, 8], [9, 10]]},
+    bound=bounds.moved,
+    gradient_bound=bounds.moved,
+)
+def write_rows(
+    builder: Builder[GatherAttrs], attrs: GatherAttrs, x: Tensor, index: Tensor, rows: Tensor
+) -> Tensor:
+    """Replace slices by their indices, as when a token joins a cache.
+
+    It is x with `out[index[j]] = rows[j]` along `axis`. An index of -1 is skipped, any other that
+    is out of range is refused, and the last of equal ones wins. If a workspace keeps the result in
+    place of x, only those rows are written.
+    """
+    axis = resolve_axis(attrs.axis, x)
+    expect_axes("index", index, "rows")
+    expect_shape("rows", rows, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
+    table, given = (builder.reshape(t, _round_axis(t.shape, axis)) for t in (x, rows))
+    out = builder.reshape(builder.write_rows(table, index, given), x.shape)
+    builder.check_indices("index", index, range(x.shape[axis]), guarded=out, ignored=-1)
     return out

@@ -32,6 +32,7 @@ from opserve_kernels.ir.steps import (
     Scatter,
     Step,
     TopK,
+    WriteRows,
 )
 from opserve_kernels.ir.tensor import Storage, Tensor
 from opserve_kernels.ops.attrs import Attrs
@@ -211,9 +212,9 @@ class _Proof:
                 action, views = self._attend(step, axis)
             case Gather():
                 action, views = self._gather(step, axis)
-            case Scatter() | TopK():
+            case Scatter() | WriteRows() | TopK():
                 self._expect_other_axis(axis, 1)
-                action = shape, row_shape(step.reads[0].shape, axis, rows)
+                action = shape, [row_shape(tensor.shape, axis, rows) for tensor in step.reads]
                 views = [self._read(tensor, axis) for tensor in step.reads]
             case Assemble():
                 action, views = self._assemble(step, axis)

@@ -13,10 +13,10 @@ def _by_head(array, heads):
     return array.repeat(heads // max(1, array.shape[2]), 2).transpose(0, 2, 1, 3)
 
 
-def _kept(shape, p=0, is_test=False, seed=None, offset=0):
+def _kept(shape, p=0, is_test=False, seed=None, offset=0, kept=1):
     """What dropout multiplies each weight by."""
     if is_test or not p:
-        return 1
+        return kept
     draws = np.reshape(philox.uniforms(math.prod(shape), seed, offset, philox.DROPOUT), shape)
     return np.where(draws >= p, 1 / (1 - WIDE(p)), 0)
 

@@ -185,3 +185,30 @@ EMBEDDING, EMBEDDING_GRAD = _records(
     samples=[Sample({"x": (2, 3), "weight": (9, size)}) for size in (0, 1, 70)],
     refusals=[Refusal("weight", {"weight": shape}) for shape in ((7,), (7, 3, 1))],
 )
+
+
+def _write_rows(x, index, rows, axis=0):
+    out = np.moveaxis(x.copy(), axis, 0)
+    for place, row in zip(index, np.moveaxis(rows, axis, 0), strict=True):
+        if place != -1:
+            out[place] = row
+    return np.moveaxis(out, 0, axis)
+
+
+WRITE_ROWS, WRITE_ROWS_GRAD = _records(
+    _write_rows,
+    ("x", "rows"),
+    shapes=lambda shape: {"x": (5, *shape[1:]), "index": shape[:1], "rows": shape},
+    values={"index": indices(-1, 5)},
+    samples=[
+        Sample({"x": (2, 9, 300), "index": (4,), "rows": (2, 4, 300)}, {"axis": 1}),
+        Sample({"x": (3, 6), "index": (40,), "rows": (3, 40)}, {"axis": -1}),
+        Sample({"x": (0, 3), "index": (0,), "rows": (0, 3)}),
+    ],
+    refusals=[
+        *refusing("axis", 2, -3),
+        *(Refusal("index", {"index": shape}) for shape in ((), (3, 1))),
+        *(Refusal("rows", {"rows": shape}) for shape in ((2, 5), (3, 1), (3,))),
+    ],
+    least_rank=1,
+)

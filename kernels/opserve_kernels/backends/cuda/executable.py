@@ -18,6 +18,7 @@ from opserve_kernels.backends.cuda.launches import (
     pass_launch,
     scatter_launches,
     top_k_launches,
+    write_rows_launches,
 )
 from opserve_kernels.backends.cuda.product import Gemms, product_commands
 from opserve_kernels.backends.cuda.render import CudaKernel
@@ -26,7 +27,7 @@ from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Pass, Task, raise_if_failed, reads_of, writes_of
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.ir.formula.kernel import Body, Kernel, conversion, plain_reduction, trace
-from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
 from opserve_kernels.ops.attrs import Attrs
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def _commands(task: Task, memory: MemoryMap) -> Iterable[Launch | Gemms]:
             return [gather_launch(task, memory)]
         case Scatter():
             return scatter_launches(task, memory)
+        case WriteRows():
+            return write_rows_launches(task, memory)
         case TopK():
             return top_k_launches(task, memory)
         case Check():  # it is read when the run has ended, so that nothing waits for the device
@@ -140,7 +143,11 @@ class CudaExecutable(Executable):
         run = _Run(self, attrs, arrays)
         try:
             run.allocate_arena()
-            for work in self._works:
+            for number, work in enumerate(self._works):
+                if commit and number == self.plan.first_update:
+                    run.prepare_to_commit(self._works[number:])
+                    if not commit():
+                        return
                 for _ in run.queue(work):
                     if pause[0]:
                         self.backend.gpu.synchronize()
@@ -148,8 +155,7 @@ class CudaExecutable(Executable):
                 if by_task:
                     self.backend.gpu.synchronize()
                     yield True
-            run.queue_results()
-            run.raise_if_a_check_failed()
+            run.deliver()
         finally:
             run.buffers.clear()  # an exception's traceback would keep them
             self.backend.finish()  # the caller may free its arrays, and unload the kernels
@@ -165,6 +171,7 @@ class _Run:
         self._backend = executable.backend
         self._gpu = executable.backend.gpu
         self._attrs = attrs
+        self._checks = executable.checks  # that have not been read
         slots = [None, *arrays, executable.table]
         self._addresses = [a.address if isinstance(a, DeviceArray) else 0 for a in slots]
         self._on_host = {slot: a for slot, a in enumerate(slots) if isinstance(a, np.ndarray)}
@@ -182,16 +189,25 @@ class _Run:
     def _is_input(self, slot: int) -> bool:
         return slot < self._executable.first_result_slot
 
-    def queue(self, work: _Work) -> Iterator[None]:
-        """Queue one task. Yields before it, and between the cuBLAS calls of a product."""
-        yield
-        streamed = [slot for slot in work.streamable if slot in self._on_host]
-        for slot in work.slots:
-            if slot in self._on_host and slot not in self.buffers and slot not in streamed:
+    def _bring(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            if slot in self._on_host and slot not in self.buffers:
                 array = self._on_host[slot]
                 address = self._allocate(slot, array.size, array.itemsize)
                 if self._is_input(slot):
                     self._gpu.copy_in(address, array.ctypes.data, array.nbytes, 0)
+
+    def prepare_to_commit(self, rest: Iterable[_Work]) -> None:
+        """Finish the results and checks so far, and take all the memory that the rest needs."""
+        self.deliver()
+        self._bring(slot for work in rest for slot in work.slots)
+        self._gpu.synchronize()
+
+    def queue(self, work: _Work) -> Iterator[None]:
+        """Queue one task. Yields before it, and between the cuBLAS calls of a product."""
+        yield
+        streamed = [s for s in work.streamable if s in self._on_host and s not in self.buffers]
+        self._bring(slot for slot in work.slots if slot not in streamed)
         for command in work.commands:
             if isinstance(command, Gemms):
                 for number, call in enumerate(command.calls(self._addresses)):
@@ -207,6 +223,8 @@ class _Run:
 
     def _launch(self, command: _Loaded, first: int, end: int, stream: int) -> None:
         function, launch = command
+        if len({self._addresses[slot] + offset for slot, offset in launch.unless_same or ()}) == 1:
+            return
         blocks = min(-(-(end - first) // launch.items_per_block), self._backend.max_blocks)
         arguments = pack([first, end, *launch.fields], self._addresses, self._attrs)
         self._gpu.launch(function, blocks, arguments, stream)
@@ -246,13 +264,13 @@ class _Run:
             if not self._is_input(slot):
                 self._gpu.copy_out(part.ctypes.data, staging[slot].address, part.nbytes, stream)
 
-    def queue_results(self) -> None:
-        for slot, array in self._on_host.items():
-            if slot in self.buffers:
+    def deliver(self) -> None:
+        """Send the host the results that it has not had, and raise if a check has failed."""
+        for slot in self.buffers:
+            if slot in self._on_host and not self._is_input(slot):
+                array = self._on_host.pop(slot)
                 self._gpu.copy_out(array.ctypes.data, self._addresses[slot], array.nbytes, 0)
-
-    def raise_if_a_check_failed(self) -> None:
-        checks = self._executable.checks
+        checks, self._checks = self._checks, []
         if not checks:
             return
         tensors = [tensor for check in checks for tensor in check.reads]

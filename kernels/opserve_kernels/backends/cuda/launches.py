@@ -12,13 +12,14 @@ from opserve_kernels.backends.cuda.render import (
     map_shape,
     patch_shape,
 )
+from opserve_kernels.compiler.memory import Place
 from opserve_kernels.compiler.tasks import Access, Pass
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.attending import HeadAxes
 from opserve_kernels.ir.formula.expr import identity
-from opserve_kernels.ir.formula.kernel import LANES, Kernel, Operand, Stage, trace
+from opserve_kernels.ir.formula.kernel import LANES, Kernel, Operand, Stage, conversion, trace
 from opserve_kernels.ir.parameter import Parameter
-from opserve_kernels.ir.steps import Attend, Gather, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Gather, Scatter, TopK, WriteRows
 from opserve_kernels.ir.tensor import Tensor, split_layout
 
 # A scatter's threads each read a whole line of indices, so more of them also do more work in all.
@@ -33,6 +34,7 @@ class Launch(NamedTuple):
     items: int
     items_per_block: int
     fields: list[Field]  # those after `first` and `end`, which say which items to do
+    unless_same: tuple[Place, Place] | None = None  # it is left out if these are one address
 
 
 def pass_launch(task: Pass, memory: MemoryMap) -> Launch:
@@ -98,13 +100,27 @@ def scatter_launches(task: Scatter, memory: MemoryMap) -> Iterator[Launch]:
     zero = Parameter("scalar", "int32", 0, lambda _: 0)
     fill = Kernel((Operand("scalar", "int32"),), (Stage(identity, (0,), out.dtype),), (0,))
     yield pass_launch(Pass(fill, out.size, (zero,), (Access.of(out),)), memory)
+    yield _in_shares(IndexKernel("scatter", out.dtype, index.dtype), memory, updates, index, out)
+
+
+def write_rows_launches(task: WriteRows, memory: MemoryMap) -> Iterator[Launch]:
+    out, (table, rows, index) = task
+    copy = Pass(conversion(out.dtype, out.dtype), out.size, (Access.of(table),), (Access.of(out),))
+    places = memory.place(table.storage), memory.place(out.storage)
+    yield pass_launch(copy, memory)._replace(unless_same=places)
+    kernel = IndexKernel("write_rows", _SAME_SIZE[ITEM_BYTES[out.dtype]], index.dtype)
+    yield _in_shares(kernel, memory, rows, index, out)
+
+
+def _in_shares(
+    kernel: IndexKernel, memory: MemoryMap, updates: Tensor, index: Tensor, out: Tensor
+) -> Launch:
     outer, count, inner = out.shape
     shares = 1
     while shares < min(count, MAX_SHARES) and outer * shares * inner < SCATTER_THREADS:
         shares *= 2
     fields = [*updates.shape[1:], count, *_views(memory, updates, index, out), shares]
-    kernel = IndexKernel("scatter", out.dtype, index.dtype)
-    yield Launch(kernel, outer * shares * inner, THREADS, fields)
+    return Launch(kernel, outer * shares * inner, THREADS, fields)
 
 
 def top_k_launches(task: TopK, memory: MemoryMap) -> Iterator[Launch]:

@@ -43,7 +43,7 @@ _SIGNATURE = (
 
 
 class IndexKernel(NamedTuple):
-    name: Literal["gather", "scatter", "top_k"]
+    name: Literal["gather", "scatter", "write_rows", "top_k"]
     dtype: str = "int64"
     index_dtype: str = "int64"
 

@@ -9,7 +9,7 @@ from opserve_kernels.backends.cpu import CpuBackend, release_pages
 from opserve_kernels.backends.llvm import team
 from opserve_kernels.backends.llvm.attend.describe import attend_tiles
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
-from opserve_kernels.backends.llvm.indexing import indexing, indexing_work
+from opserve_kernels.backends.llvm.indexing import indexing, indexing_work, table_copy
 from opserve_kernels.backends.llvm.jit import host_cpu, host_registers
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.native import WORD, fields_of
@@ -25,12 +25,18 @@ from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Blocked, Pass, Task, Tiled, parts_of, raise_if_failed
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, address_of
 from opserve_kernels.ir.formula.kernel import trace
-from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
 from opserve_kernels.ops.attrs import Attrs
 
 NANOSECONDS_PER_THREAD = 15_000  # with less work than this for each, another thread saves nothing
 
-_KINDS = {Gather: team.GATHER, Scatter: team.SCATTER, TopK: team.TOP_K, Check: team.CHECK}
+_KINDS = {
+    Gather: team.GATHER,
+    Scatter: team.SCATTER,
+    WriteRows: team.WRITE_ROWS,
+    TopK: team.TOP_K,
+    Check: team.CHECK,
+}
 _DONE, _HAS_FAILED, _SHARES, _TICKETS, _SLOTS = map(
     list(fields_of(team.Run)).index, ("done", "has_failed", "shares", "tickets", "slots")
 )
@@ -55,7 +61,8 @@ def _entries(packer: Packer, task: Task, threads: int) -> Sequence[tuple[int, ob
         cut = packer.map(task)
     else:
         record = indexing(packer, task)
-        return [(_KINDS[type(task)], record, -(-record.units // record.units_per_ticket))]
+        first = [(team.COPY, *table_copy(packer, task))] if isinstance(task, WriteRows) else []
+        return [*first, (_KINDS[type(task)], record, -(-record.units // record.units_per_ticket))]
     return [(team.TILES, cut, -(-cut.tiles // cut.tiles_per_ticket))]
 
 
@@ -163,7 +170,7 @@ class LlvmExecutable(Executable):
 class LlvmBackend(CpuBackend):
     name = "llvm"
     runs_tiles = True
-    updates_in_place = True
+    maps_in_place = True
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)

@@ -1,4 +1,4 @@
-"""Native gathers, scatters, top-k searches and index checks."""
+"""Native gathers, scatters, writes of rows, top-k searches and index checks."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from opserve_kernels.backends.llvm.machine import (
     add_float,
     add_floats,
     clear_bytes,
+    copy_bytes,
     load_int32,
     load_int64,
     store_int64,
@@ -19,10 +20,12 @@ from opserve_kernels.backends.llvm.native import WORD, inlined, native
 from opserve_kernels.backends.llvm.passes import Thread
 from opserve_kernels.backends.llvm.tiling import TICKET, Packer
 from opserve_kernels.dtypes import ITEM_BYTES
-from opserve_kernels.ir.steps import Check, Gather, Scatter, TopK
+from opserve_kernels.ir.steps import Check, Gather, Scatter, TopK, WriteRows
 from opserve_kernels.ir.tensor import Tensor
 
 SCATTERED_COLUMNS = 256  # in one unit of work; no two threads ever add to the same element
+COPIED_BYTES = 2 << 20  # in a ticket. A write in place passes over those, so they are few.
+IndexStep = Gather | Scatter | WriteRows | TopK | Check
 
 
 @dataclass(slots=True)
@@ -51,6 +54,13 @@ class Indexing:
     units_per_ticket: int
 
 
+@dataclass(slots=True)
+class TableCopy:
+    source: Strided
+    target: Strided
+    nbytes: int
+
+
 @inlined
 def _at(thread: Thread, tensor: Strided, outer: int, middle: int, inner: int) -> int:
     start = thread.slots[tensor.slot] + tensor.offset
@@ -58,13 +68,19 @@ def _at(thread: Thread, tensor: Strided, outer: int, middle: int, inner: int) ->
 
 
 @inlined
-def _index_at(thread: Thread, task: Indexing, outer: int, middle: int, inner: int) -> int:
-    """It is always inside the table, whatever the caller sent."""
+def _given_index(thread: Thread, task: Indexing, outer: int, middle: int, inner: int) -> int:
     address = _at(thread, task.index, outer, middle, inner)
     if task.index.item == WORD:  # noqa: SIM108, since a native conditional would load both
         index = load_int64(address)
     else:
         index = load_int32(address)
+    return index
+
+
+@inlined
+def _index_at(thread: Thread, task: Indexing, outer: int, middle: int, inner: int) -> int:
+    """It is always inside the table, whatever the caller sent."""
+    index = _given_index(thread, task, outer, middle, inner)
     return max(0, min(index + task.limit if index < 0 else index, task.limit - 1))
 
 
@@ -117,6 +133,30 @@ def run_scatter(thread: Thread, task: Indexing, ticket: int) -> None:
                 _add_run(target, source, task.picked.inner, run, item)
 
 
+@native
+def copy_table(thread: Thread, task: TableCopy, ticket: int) -> None:
+    source, target = _at(thread, task.source, 0, 0, 0), _at(thread, task.target, 0, 0, 0)
+    if source != target:
+        done = ticket * COPIED_BYTES
+        copy_bytes(target + done, source + done, min(COPIED_BYTES, task.nbytes - done))
+
+
+@native
+def run_write_rows(thread: Thread, task: Indexing, ticket: int) -> None:
+    """A unit is some columns of one matrix of the table."""
+    first, item = ticket * task.units_per_ticket, task.table.item
+    strips = (task.inner + SCATTERED_COLUMNS - 1) // SCATTERED_COLUMNS
+    for unit in range(first, min(first + task.units_per_ticket, task.units)):
+        outer, start = unit // strips, unit % strips * SCATTERED_COLUMNS
+        width = min(SCATTERED_COLUMNS, task.inner - start)
+        for middle in range(task.count):
+            index = _given_index(thread, task, 0, middle, 0)
+            if index >= 0 and index < task.limit:
+                source = _at(thread, task.picked, outer, middle, start)
+                target = _at(thread, task.table, outer, index, start)
+                copy_block(target, 0, item, source, 0, task.picked.inner, 1, width, item)
+
+
 @inlined
 def _ranks_lower(keys: int, step: int, a: int, b: int) -> bool:
     key, other = load_int64(keys + a * step), load_int64(keys + b * step)
@@ -167,18 +207,27 @@ def _strided(packer: Packer, tensor: Tensor) -> Strided:
     return Strided(slot, start + tensor.offset * item, item, outer, middle, inner)
 
 
-def indexing_work(step: Gather | Scatter | TopK | Check) -> int:
+def table_copy(packer: Packer, step: WriteRows) -> tuple[TableCopy, int]:
+    """What comes before the rows are written, and its number of tickets."""
+    nbytes = step.out.storage.nbytes
+    record = TableCopy(_strided(packer, step.reads[0]), _strided(packer, step.out), nbytes)
+    return record, -(-nbytes // COPIED_BYTES)
+
+
+def indexing_work(step: IndexStep) -> int:
     """Roughly how many elements the step handles."""
+    if isinstance(step, WriteRows):
+        return step.reads[1].size
     if isinstance(step, Scatter):
         return step.out.size + step.reads[0].size
     return 8 * step.reads[0].size if isinstance(step, TopK) else step.out.size
 
 
-def indexing(packer: Packer, step: Gather | Scatter | TopK | Check) -> Indexing:
+def indexing(packer: Packer, step: IndexStep) -> Indexing:
     match step:
         case Gather(picked, (table, index)):
             units = picked.shape[0] * picked.shape[1]
-        case Scatter(table, (picked, index)):
+        case Scatter(table, (picked, index)) | WriteRows(table, (_, picked, index)):
             units = table.shape[0] * -(-table.shape[2] // SCATTERED_COLUMNS)
         case TopK(index, (table,)):
             picked, units = index, table.shape[0]

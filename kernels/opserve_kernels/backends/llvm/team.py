@@ -18,10 +18,13 @@ from opserve_kernels.backends.llvm.attend.records import Attending
 from opserve_kernels.backends.llvm.blocks import Blocks, run_blocks
 from opserve_kernels.backends.llvm.indexing import (
     Indexing,
+    TableCopy,
+    copy_table,
     has_failed,
     run_gather,
     run_scatter,
     run_top_k,
+    run_write_rows,
 )
 from opserve_kernels.backends.llvm.jit import Compiled
 from opserve_kernels.backends.llvm.machine import (
@@ -43,7 +46,7 @@ from opserve_kernels.backends.llvm.native import (
 from opserve_kernels.backends.llvm.passes import Thread, Tiles, run_tiles
 from opserve_kernels.backends.llvm.product import ProductTiles, run_product
 
-TILES, PRODUCT, BLOCKS, ATTEND, GATHER, SCATTER, TOP_K, CHECK = range(8)
+TILES, PRODUCT, BLOCKS, ATTEND, GATHER, SCATTER, COPY, WRITE_ROWS, TOP_K, CHECK = range(10)
 MOST_HELPERS = 1023
 # A thread that waits looks this many times, and then lets others have its core between looks.
 EAGER_LOOKS = 2000
@@ -125,6 +128,10 @@ def _do(thread: Thread, run: Run, entry: Entry, ticket: int) -> None:
         run_gather(thread, record_at(Indexing, entry.record), ticket)
     elif entry.kind == SCATTER:
         run_scatter(thread, record_at(Indexing, entry.record), ticket)
+    elif entry.kind == COPY:
+        copy_table(thread, record_at(TableCopy, entry.record), ticket)
+    elif entry.kind == WRITE_ROWS:
+        run_write_rows(thread, record_at(Indexing, entry.record), ticket)
     elif entry.kind == TOP_K:
         run_top_k(thread, record_at(Indexing, entry.record), ticket)
     elif has_failed(thread, record_at(Indexing, entry.record)):

@@ -17,7 +17,7 @@ from opserve_kernels.compiler.tasks import Access, Pass, Task, raise_if_failed
 from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray, Shape, working_dtype
 from opserve_kernels.ir.attending import QUERY_BLOCK
 from opserve_kernels.ir.formula.kernel import stored_dtype
-from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK
+from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
 from opserve_kernels.ir.tensor import Storage, Tensor
 from opserve_kernels.ops.attrs import Attrs
 
@@ -79,6 +79,21 @@ def _places(index: HostArray, count: int) -> tuple[HostArray, ...]:
     return outer.reshape(-1, 1, 1), wrapped.clip(0, count - 1), inner
 
 
+def _write_rows(
+    out: HostArray, table: HostArray, rows: HostArray, index: HostArray
+) -> Iterator[None]:
+    for box in () if np.may_share_memory(out, table) else _boxes(out.shape, INDEXED_AT_ONCE):
+        out[box] = table[box]
+        yield
+    for outer, some, inner in _boxes(rows.shape, INDEXED_AT_ONCE):
+        # NumPy does not promise which of two equal indices is written last.
+        places, from_end = np.unique(index[0, some, 0][::-1], return_index=True)
+        is_inside = (places >= 0) & (places < out.shape[1])
+        chosen = rows[outer, some, inner][:, ~from_end[is_inside]]
+        out[outer, places[is_inside], inner] = chosen
+        yield
+
+
 def _temporary_bytes(task: Task) -> int:
     """About the most that NumPy allocates for a task, on each thread."""
     match task:
@@ -93,7 +108,7 @@ def _temporary_bytes(task: Task) -> int:
             return 8 * attention.sequences.longest * (scores + 3 * sizes)
         case TopK(_, (keys,)):  # a row is sorted whole
             return 24 * min(keys.size, max(keys.shape[1], INDEXED_AT_ONCE))
-        case Gather(_, (_, index)) | Scatter(_, (_, index)):
+        case Gather(_, (_, index)) | Scatter(_, (_, index)) | WriteRows(_, (_, _, index)):
             return 40 * min(index.size, INDEXED_AT_ONCE)
     return 0
 
@@ -119,7 +134,9 @@ class NumpyExecutable(Executable):
         arena = self.backend.take_arena(self.plan.arena_bytes)
         slots = [arena, *(array.view(np.uint8) for array in arrays)]
         try:
-            for task in self.plan.tasks:
+            for number, task in enumerate(self.plan.tasks):
+                if commit and number == self.plan.first_update and not commit():
+                    return
                 for _ in itertools.chain([None], self._run(task, attrs, slots)):
                     if pause[0]:
                         release_pages(arena[self.plan.arena_bytes :])
@@ -167,6 +184,8 @@ class NumpyExecutable(Executable):
                     with np.errstate(all="ignore"):
                         np.add.at(table, _places(of_tensor(index)[box], out.shape[1]), added)
                     yield
+            case WriteRows(out, reads):
+                yield from _write_rows(of_tensor(out), *map(of_tensor, reads))
             case TopK(out, (keys,)):
                 for rows in _boxes(keys.shape[:1], INDEXED_AT_ONCE // keys.shape[1]):
                     turned, k = ~of_tensor(keys)[rows], out.shape[1]
