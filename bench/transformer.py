@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import cache
 from bench.cases import ATTENTIONS, ROW_OPS, Case
 from bench.contender import median_seconds
 from bench.graphs import MIB, memory_of, worker_pids
@@ -108,4 +109,6 @@ def _attention() -> list[Target]:
 
 def measure() -> Report:
     row_targets, row_table = _row_kernels()
-    return Report([*row_targets, *_attention(), _attention_memory(), _tiny_kernels()], [row_table])
+    cache_target, cache_table = cache.measure(*ATTENTION_SHAPE[1:])
+    attention_targets = [*_attention(), _attention_memory(), cache_target]
+    return Report([*row_targets, *attention_targets, _tiny_kernels()], [row_table, cache_table])
