@@ -10,7 +10,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any
 
 from opserve_kernels.compiler.tasks import Access, Pass, Task
 from opserve_kernels.dtypes import Shape
@@ -19,6 +20,7 @@ from opserve_kernels.ir.formula.kernel import (
     COLUMN_BLOCK,
     ROW_BLOCK,
     Kernel,
+    Kind,
     Operand,
     Reduction,
     Stage,
@@ -36,10 +38,8 @@ MAX_STREAMS = 10
 SPARE_STAGES = 4
 
 
-class _Member(NamedTuple):
-    turn: int
-    step: Map | Reduce
-    sources: Sequence[Access | Parameter]
+# A step's turn, the step, and its arguments. Storages go by their ids here, which hash quickly.
+_Member = tuple[int, Map | Reduce, Sequence[Access | Parameter]]
 
 
 def _geometry(step: Reduce) -> tuple[int, int]:
@@ -59,7 +59,7 @@ def _repeats(own: Shape, shape: Shape) -> int:
 
 def _has_draws(step: Map) -> bool:
     return len(step.arguments) > len(step.reads) and "draws" in [
-        argument.kind for argument in step.arguments if isinstance(argument, Parameter)
+        argument.kind for argument in step.arguments if type(argument) is Parameter
     ]
 
 
@@ -69,19 +69,27 @@ class _Group:
 
     def __init__(self, turn: int, step: Map | Reduce, per_row: Sequence[Tensor]) -> None:
         self.per_row: set[Access] = set()
+        self.streams: set[Access] = set()
+        sources: list[Access | Parameter] = []
         if isinstance(step, Map):
             shape, self.size, self.columns, self.terms = step.out.shape, step.out.size, 0, 0
-            if per_row:
-                self.columns = min([_repeats(tensor.shape, shape) for tensor in per_row])
-                self.per_row = {Access.of(tensor, shape) for tensor in per_row}
-            sources = [Access.of(a, shape) if isinstance(a, Tensor) else a for a in step.arguments]
-            self.has_draws = _has_draws(step)
+            arguments, self.has_draws = step.arguments, _has_draws(step)
         else:
-            self.size, (self.columns, self.terms) = step.reads[0].size, _geometry(step)
-            sources, self.has_draws = [Access.of(step.reads[0])], False
-        self.members = [_Member(turn, step, sources)]
-        self.made = {step.out.storage}
-        self.streams = {source for source in sources if isinstance(source, Access)}
+            arguments, self.has_draws = step.reads, False
+            shape, self.size = step.reads[0].shape, step.reads[0].size
+            self.columns, self.terms = _geometry(step)
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                self.streams.add(access := Access.of(argument, shape))
+                sources.append(access)
+                if per_row and argument in per_row:
+                    self.per_row.add(access)
+            else:
+                sources.append(argument)
+        if per_row:
+            self.columns = min([_repeats(tensor.shape, shape) for tensor in per_row])
+        self.members: list[_Member] = [(turn, step, sources)]
+        self.made = {step.out.storage.id}
         self.is_open = True
 
     def absorb(self, other: "_Group", spare: int) -> bool:
@@ -95,8 +103,8 @@ class _Group:
             or (columns and (self.has_draws or other.has_draws))
         ):
             return False
-        made = self.made | other.made
-        streams = {access for access in self.streams | other.streams if access.storage not in made}
+        made, streams = self.made | other.made, self.streams | other.streams
+        streams.difference_update([access for access in streams if access.storage.id in made])
         if len(streams) > MAX_STREAMS or (
             columns and None in [split_layout(access.layout, columns) for access in streams]
         ):
@@ -108,61 +116,76 @@ class _Group:
         other.is_open = False
         return True
 
-    def finish(self, uses: Counter[Storage]) -> tuple[int, Pass]:
-        members, inside = sorted(self.members), dict.fromkeys(self.made, 0)
+    def finish(self, uses: Counter[int]) -> tuple[int, Pass]:
+        self.members.sort()
+        inside = dict.fromkeys(self.made, 0)
         operands: dict[Access | Parameter, int] = {}
-        for member in members:
-            for source in member.sources:
-                if isinstance(source, Access) and source.storage in inside:
-                    inside[source.storage] += 1
-                else:
-                    operands.setdefault(source, len(operands))
-        numbers: dict[object, int] = {}  # of the stages, by their storages
-        stages: list[Stage] = []
+        kinds: list[tuple[Kind, str]] = []
+        stages: list[tuple[Any, ...]] = []
         stored, results, reductions, totals = [], [], [], []
-        for _, step, sources in members:
-            arguments = tuple([operands[s] if s in operands else numbers[s[0]] for s in sources])
-            storage = step.out.storage
-            if isinstance(step, Reduce):
-                reductions.append(Reduction(step.reducer, not _geometry(step)[1], arguments[0]))
-                totals.append(storage)
-                continue
-            if uses[storage] > inside[storage]:
-                stored.append(len(stages))
+        numbers: dict[int, int] = {}  # of the stages, counted down from -1, by their storages
+        for _, step, sources in self.members:
+            arguments = []
+            for source in sources:
+                if isinstance(source, Access) and (made := source.storage.id) in inside:
+                    inside[made] += 1
+                    arguments.append(numbers[made])
+                    continue
+                arguments.append(number := operands.setdefault(source, len(kinds)))
+                if number == len(kinds):
+                    kinds.append(_kind(source))
+            if isinstance(step, Map):
+                numbers[step.out.storage.id] = ~len(stages)
+                stages.append((step.formula, step.out.dtype, *arguments))
+            else:
+                reductions.append(
+                    (step.reducer, not _geometry(step)[1], step.out.dtype, *arguments)
+                )
+                totals.append(step.out.storage)
+        for _, step, _ in self.members:
+            if (made := step.out.storage.id) in numbers and uses[made] > inside[made]:
+                stored.append(~numbers[made])
                 results.append(Access.of(step.out))
-            numbers[storage] = len(operands) + len(stages)
-            stages.append(_stage(step.formula, arguments, step.out.dtype))
-        kernel = Kernel(
-            *(tuple(map(_operand, operands)), tuple(stages), tuple(stored), tuple(reductions)),
-            total_dtypes=tuple([total.dtype for total in totals]),
-            per_row=tuple(sorted([operands[a] for a in self.per_row if a in operands])),
-        )
+        per_row = frozenset([operands[access] for access in self.per_row if access in operands])
+        kernel = _kernel(tuple(kinds), tuple(stages), tuple(stored), tuple(reductions), per_row)
         arrays = tuple(operands), tuple(results), tuple(totals)
-        return members[-1].turn, Pass(_shared(kernel), self.size, *arrays, self.columns, self.terms)
+        return self.members[-1][0], Pass(kernel, self.size, *arrays, self.columns, self.terms)
 
 
-# Plans for many shapes are kept at once. Sharing their equal parts keeps them small, and spares
-# the garbage collector.
-_stage = functools.lru_cache(maxsize=4096)(Stage)
-_operand_of_kind = functools.cache(Operand)
+def _kind(source: Access | Parameter) -> tuple[Kind, str]:
+    if isinstance(source, Access):
+        return "tensor", source.storage.dtype
+    return source.kind, str(source.dtype)
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(kernel: Kernel) -> Kernel:
-    return kernel
+def _kernel(
+    kinds: tuple[tuple[Kind, str], ...],
+    stages: tuple[tuple[Any, ...], ...],
+    stored: tuple[int, ...],
+    reductions: tuple[tuple[Any, ...], ...],
+    per_row: frozenset[int],
+) -> Kernel:
+    """Layers and shapes repeat their kernels, so each is made once, and all plans share it."""
 
+    def index(number: int) -> int:
+        return number if number >= 0 else len(kinds) + ~number
 
-def _operand(source: Access | Parameter) -> Operand:
-    if isinstance(source, Access):
-        return _operand_of_kind("tensor", source.storage.dtype)
-    return _operand_of_kind(source.kind, str(source.dtype))
+    return Kernel(
+        tuple(map(Operand._make, kinds)),
+        tuple(Stage(formula, tuple(map(index, read)), dtype) for formula, dtype, *read in stages),
+        stored,
+        tuple(Reduction(reducer, along, index(term)) for reducer, along, _, term in reductions),
+        tuple(dtype for _, _, dtype, _ in reductions),
+        tuple(sorted(per_row)),
+    )
 
 
 def _copies(step: Assemble) -> Iterator[Pass]:
     out = step.out
     if sum(part.size for part in step.reads) < out.size:
         zero = Parameter("scalar", "int32", 0, lambda _: 0)
-        kernel = Kernel((_operand(zero),), (Stage(identity, (0,), out.dtype),), (0,))
+        kernel = Kernel((Operand(*_kind(zero)),), (Stage(identity, (0,), out.dtype),), (0,))
         yield Pass(kernel, out.size, (zero,), (Access.of(out),))
     for part, region in zip(step.reads, step.regions, strict=True):
         if part.size:
@@ -171,40 +194,43 @@ def _copies(step: Assemble) -> Iterator[Pass]:
 
 
 class _Fuser:
-    def __init__(self, uses: Counter[Storage]) -> None:
+    def __init__(self, uses: Counter[int]) -> None:
         self._uses = uses
         self._turns = itertools.count()
         self._new_ids = itertools.count(-1, -1)
         self._tasks: list[tuple[int, Task]] = []
-        self._makers: dict[Storage, _Group] = {}
-        self._readers: dict[Storage, _Group] = {}
-        self._totals: set[Storage] = set()
-        self._row_values: set[Storage] = set()  # totals along rows, and what is made of them
+        self._makers: dict[int, _Group] = {}
+        self._readers: dict[int, _Group] = {}
+        self._totals: set[int] = set()
+        self._row_values: set[int] = set()  # totals along rows, and what is made of them
         # The rest of a long reduction waits until its result is used, so that the passes round its
         # first part stay together.
-        self._postponed: dict[Storage, Reduce] = {}
+        self._postponed: dict[int, Reduce] = {}
 
     def add(self, step: Step) -> None:
         for tensor in step.reads if self._postponed else ():
-            self._finish_reduction(tensor.storage)
+            if tensor.storage.id in self._postponed:
+                self._finish_reduction(tensor.storage.id)
         if isinstance(step, Map):
-            self._join(step, [t for t in step.reads if t.shape == step.out.shape and t.is_whole])
+            self._join(step, step.out.shape, self._per_row_operands(step))
         elif isinstance(step, Reduce):
             first = self._first_part(step)
-            self._totals.add(first.out.storage)
-            self._join(first, [t for t in step.reads if t.is_whole])
+            self._totals.add(first.out.storage.id)
+            if not _geometry(first)[1]:
+                self._row_values.add(first.out.storage.id)
+            self._join(first, step.reads[0].shape, ())
         elif not isinstance(step, Alias | Constant):
             for tensor in step.reads:
-                self._close(self._makers.get(tensor.storage))
+                self._close(self._makers.get(tensor.storage.id))
             tasks = _copies(step) if isinstance(step, Assemble) else [step]
             self._tasks += [(next(self._turns), task) for task in tasks]
 
     def tasks(self) -> list[Task]:
         for storage in list(self._postponed):
             self._finish_reduction(storage)
-        for group in self._makers.values():
+        for group in set(self._makers.values()):
             self._close(group)
-        return [task for _, task in sorted(self._tasks, key=lambda entry: entry[0])]
+        return [task for _, task in sorted(self._tasks, key=itemgetter(0))]
 
     def _first_part(self, step: Reduce) -> Reduce:
         """One pass reduces only within blocks. Their totals are the terms of another."""
@@ -216,52 +242,51 @@ class _Fuser:
         shape = (out.size // columns, blocks, columns) if terms else (out.size, blocks)
         storage = Storage(next(self._new_ids), out.dtype, out.size * blocks)
         totals = Tensor(storage.id, out.dtype, shape, storage.size, storage, row_major(shape))
-        self._postponed[out.storage] = Reduce(out, (totals,), step.reducer, range(1, 2))
+        self._postponed[out.storage.id] = Reduce(out, (totals,), step.reducer, range(1, 2))
         return step._replace(out=totals)
 
-    def _finish_reduction(self, storage: Storage) -> None:
+    def _finish_reduction(self, storage: int) -> None:
         while rest := self._postponed.pop(storage, None):
             self.add(rest)
 
-    def _join(self, step: Map | Reduce, aligned: Sequence[Tensor]) -> None:
-        """`aligned` are the tensors that the step reads element for element."""
-        makers = []
+    def _join(self, step: Map | Reduce, shape: Shape, per_row: Sequence[Tensor]) -> None:
+        makers, readers = [], self._readers
+        aligned = []  # the storages that the step reads element for element
         for tensor in step.reads:
-            if (maker := self._makers.get(tensor.storage)) and maker.is_open:
-                if tensor in aligned and tensor.storage not in self._totals:
+            storage = tensor.storage.id
+            if is_aligned := tensor.shape == shape and tensor.is_whole:
+                aligned.append(storage)
+            if (maker := self._makers.get(storage)) and maker.is_open:
+                if is_aligned and storage not in self._totals:
                     makers.append(maker)
                 else:
                     self._close(maker)
-        group = _Group(next(self._turns), step, self._per_row_operands(step))
+        group = _Group(next(self._turns), step, per_row)
         for maker in sorted(makers, key=_length) if len(makers) > 1 else makers:
             if maker.is_open and not group.absorb(maker, SPARE_STAGES * (makers.count(maker) > 1)):
                 self._close(maker)
-        readers = self._readers
-        for tensor in aligned:
-            if (reader := readers.get(tensor.storage)) and reader.is_open:
+        for storage in aligned:
+            if (reader := readers.get(storage)) and reader.is_open:
                 group.absorb(reader, 0)
         for storage in group.made:
             self._makers[storage] = group
         if len(group.made) > 1:  # it takes the place of the groups that it has absorbed
-            for storage, _, _ in group.streams:
-                if (reader := readers.get(storage)) and not group.made.isdisjoint(reader.made):
-                    readers[storage] = group
-        for tensor in aligned:
-            readers[tensor.storage] = group
+            for access in group.streams:
+                reader = readers.get(access.storage.id)
+                if reader and not group.made.isdisjoint(reader.made):
+                    readers[access.storage.id] = group
+        for storage in aligned:
+            readers[storage] = group
 
-    def _per_row_operands(self, step: Map | Reduce) -> list[Tensor]:
+    def _per_row_operands(self, step: Map) -> list[Tensor]:
         """The values such as a row's mean that a map spreads along the row. Its kernel holds them
         in registers. They are known by their origin, which unlike a stride is the same for any
         shape."""
-        if isinstance(step, Reduce):
-            if not _geometry(step)[1]:
-                self._row_values.add(step.out.storage)
-            return []
-        known = [tensor for tensor in step.reads if tensor.storage in self._row_values]
+        known = [tensor for tensor in step.reads if tensor.storage.id in self._row_values]
         if not known:
             return []
         if step.out.shape in [tensor.shape for tensor in known]:
-            self._row_values.add(step.out.storage)
+            self._row_values.add(step.out.storage.id)
         if _has_draws(step):
             return []
         return [t for t in known if t.shape[-1:] == (1,) and step.out.shape[-1] > 1]
@@ -277,7 +302,8 @@ def _length(group: _Group) -> int:
 
 
 def fuse(steps: Sequence[Step], wanted: Collection[Storage]) -> list[Task]:
-    fuser = _Fuser(Counter([*wanted, *(tensor.storage for step in steps for tensor in step.reads)]))
+    reads = [tensor.storage.id for step in steps for tensor in step.reads]
+    fuser = _Fuser(Counter(reads + [storage.id for storage in wanted]))
     for step in steps:
         fuser.add(step)
     return fuser.tasks()

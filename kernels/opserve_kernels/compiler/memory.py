@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opserve_kernels.compiler.tasks import Pass, Task, parts_of, reads_of, writes_of
 from opserve_kernels.ir.steps import Check
-from opserve_kernels.ir.tensor import Storage
+from opserve_kernels.ir.tensor import Storage, from_fields
 
 ALIGNMENT = 64
 ARENA = 0  # the slot before the inputs' and the results'
@@ -90,19 +90,27 @@ def _pack(born: Events, dead: Events) -> tuple[dict[Storage, int], int]:
 def overwritten(task: Task, dying: set[Storage]) -> dict[Storage, Storage]:
     """The storages that the task is the last to read, and whose memory its results can take."""
     heirs: dict[Storage, Storage] = {}
-    parts, kept = parts_of(task), set(writes_of(task))
-    for part in parts:
-        sources = part.sources if isinstance(part, Pass) else None
-        dying = dying - set(reads_of(part) if sources is None else ())
-        dying = dying - {access.storage for access in sources or () if not access.is_whole}
+    parts, last_readers, unfit = parts_of(task), {}, set()
     for number, part in enumerate(parts):
-        if not isinstance(part, Pass) or not dying:
+        if not isinstance(part, Pass):
+            unfit.update(reads_of(part))
             continue
-        spare = sorted(dying.difference(*map(reads_of, parts[number + 1 :]), heirs))
-        for result in part.results:
-            like = (s for s in spare if s[1:] == result.storage[1:] and s not in heirs)
-            if result.is_whole and result.storage in kept and (reused := next(like, None)):
-                heirs[reused] = result.storage
+        for access in part.sources:
+            if access.storage in dying:
+                last_readers[access.storage] = number
+                if not access.is_whole:
+                    unfit.add(access.storage)
+    if not (spare := sorted(last_readers.keys() - unfit)):
+        return heirs
+    kept = writes_of(task)
+    for number, part in enumerate(parts):
+        for result in part.results if isinstance(part, Pass) else ():
+            if result.storage in kept and result.is_whole:
+                for old in spare:
+                    if old[1:] == result.storage[1:] and last_readers[old] <= number:
+                        heirs[old] = result.storage
+                        spare.remove(old)
+                        break
     return heirs
 
 
@@ -123,7 +131,10 @@ def lay_out(
     # A GPU's checks are read when the run has ended.
     checked = (s for task in tasks if isinstance(task, Check) for s in reads_of(task))
     last_use.update(dict.fromkeys([*places, *checked], len(tasks)))
-    dying = [{s for s in storages if last_use[s] == index} for index, storages in enumerate(reads)]
+    dying: list[set[Storage]] = [set() for _ in range(len(tasks) + 1)]
+    for storage, index in last_use.items():
+        dying[index].add(storage)
+    dying.pop()
     homes: dict[Storage, Storage] = {}  # the last storage that lives in the same memory
     for task, done in zip(reversed(tasks), reversed(dying), strict=True):
         for storage, heir in overwritten(task, done).items() if done else ():
@@ -132,9 +143,12 @@ def lay_out(
     born: list[list[Storage]] = []  # the homes that each task is the first to write
     known = set(places)
     for made in writes:
-        born.append([h for h in dict.fromkeys([homes.get(s, s) for s in made]) if h not in known])
-        known.update(born[-1])
+        born.append(new := [])
+        for storage in made:
+            if (home := homes.get(storage, storage)) not in known:
+                known.add(home)
+                new.append(home)
     offsets, size = _pack(born, [sorted(done.difference(homes)) for done in dying])
-    places.update({home: Place(ARENA, offset) for home, offset in offsets.items()})
+    places.update({home: from_fields(Place, (ARENA, at)) for home, at in offsets.items()})
     places.update({storage: places[home] for storage, home in homes.items()})
     return places, size

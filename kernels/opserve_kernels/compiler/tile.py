@@ -5,6 +5,7 @@ Run on a few rows at a time, they read their input from memory once and keep the
 Tiling changes no kernel, so it may depend on the shapes without compiling anything.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
@@ -22,7 +23,7 @@ def fits_rows(task: Pass, rows: int) -> bool:
     return (
         task.size % rows == 0
         and task.columns in (0, width)
-        and not (task.has_draws and width % DRAWS_AT_ONCE)
+        and not (width % DRAWS_AT_ONCE and task.has_draws)
         and all(result.is_whole for result in task.results)
         and all(split_layout(access.layout, width) for access in task.sources)
     )
@@ -109,7 +110,7 @@ def _joint_task(tasks: Sequence[Task], uses: Counter[Storage]) -> Tiled | None:
 
 
 def count_uses(tasks: Sequence[Task], wanted: Collection[Storage]) -> Counter[Storage]:
-    return Counter([*wanted, *(storage for task in tasks for storage in reads_of(task))])
+    return Counter(itertools.chain(wanted, *map(reads_of, tasks)))
 
 
 def locals_of(parts: Sequence[Task], uses: Counter[Storage]) -> frozenset[Storage]:

@@ -36,15 +36,16 @@ class GraphLowering:
         builder.origins = Origins() if graph.profile or graph.check_nan else None
         builder.finds_nans = graph.check_nan
         inputs = {name: self._input(name, spec) for name, spec in specs.items()}
-        results = self.results(inputs)
-        builder.begin_node("the outputs")
-        whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
-        inputs = inputs | builder.weights
-        program = Program(inputs, whole, builder.steps, builder.origins, graph.replaces)
-        # Gradient rules refer back to the builder. As a cycle, all its steps would wait for the
-        # garbage collector, whose searches stop every thread.
-        builder.steps.clear()
-        return program
+        try:
+            results = self.results(inputs)
+            builder.begin_node("the outputs")
+            whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
+            inputs = inputs | builder.weights
+            return Program(inputs, whole, builder.steps, builder.origins, graph.replaces)
+        finally:
+            # Gradient rules refer back to the builder. As a cycle, all its steps would wait for the
+            # garbage collector, whose searches stop every thread.
+            builder.steps.clear()
 
     def specs(self) -> dict[str, Spec]:
         """The dtype and shape of every named value, once the graph has been lowered."""

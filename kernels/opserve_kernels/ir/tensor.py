@@ -13,6 +13,8 @@ Layout = tuple[tuple[int, int], ...]
 
 # A model's layers repeat a few shapes many times, so shape arithmetic is cached.
 _remembered = functools.lru_cache(maxsize=1024)
+# Makes a NamedTuple from all its fields, in half its constructor's time. A model needs thousands.
+from_fields = tuple.__new__
 
 
 class Storage(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from opserve_kernels.dtypes import Shape
 from opserve_kernels.ir.steps import Alias, Assemble, Region, Step
-from opserve_kernels.ir.tensor import Storage, Tensor, reshaped_strides, row_major
+from opserve_kernels.ir.tensor import Storage, Tensor, from_fields, reshaped_strides, row_major
 
 
 def region_of(tensor: Tensor, region: Region) -> Tensor:
@@ -38,25 +38,26 @@ class Views(ABC):
         """A new storage."""
         self._ids += 1
         shape, size = tuple(shape), math.prod(shape)
-        storage = Storage(self._ids, dtype, size)
-        return Tensor(self._ids, dtype, shape, size, storage, row_major(shape))
+        storage = from_fields(Storage, (self._ids, dtype, size))
+        return from_fields(Tensor, (self._ids, dtype, shape, size, storage, row_major(shape), 0))
 
     def detach(self, x: Tensor) -> Tensor:
         """The same values, through which no gradient flows back."""
         self._ids += 1
-        return Tensor(self._ids, *x[1:])
+        return from_fields(Tensor, (self._ids, *x[1:]))
 
     def with_gradients(
         self, out: Tensor, reads: Sequence[Tensor], gradients: Callable[[Tensor], Sequence[Tensor]]
     ) -> Tensor:
         """Declare the gradients of `reads` given that of `out`, in place of the derived ones."""
-        self.steps.append(Alias(self.detach(out), tuple(reads), gradients))
-        return self.steps[-1].out
+        self.steps.append(from_fields(Alias, (out := self.detach(out), tuple(reads), gradients)))
+        return out
 
     def view(
         self, x: Tensor, shape: Shape, strides: Shape, gradient: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        seen = Tensor(x.id, x.dtype, shape, math.prod(shape), x.storage, strides, x.offset)
+        fields = x.id, x.dtype, shape, math.prod(shape), x.storage, strides, x.offset
+        seen = from_fields(Tensor, fields)
         return self.with_gradients(seen, [x], lambda upstream: [gradient(upstream)])
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:

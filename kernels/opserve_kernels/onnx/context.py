@@ -1,7 +1,7 @@
 """What an operator is lowered with: the builder, its node, and a few steps that many need."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opserve_kernels.dtypes import HostArray, Shape, working_dtype
@@ -26,7 +26,7 @@ class Context:
         self.opset = opset
         self.is_test = is_test
         self.given: dict[str, Shape] = {}  # the model's inputs
-        self.sources: dict[str, int] = {}  # by value, a bit for each input that it follows from
+        self.sources: Mapping[str, int] = {}  # as in `Model`
         self._tensors: dict[int, Tensor] = {}  # by the array's identity
         self._arrays: dict[int, HostArray] = {}  # by the tensor's id
 

@@ -54,8 +54,8 @@ class Lowering:
         """Lower the model, and return its outputs. `given` has every input and weight."""
         self._values.update(given)
         context = self._context
-        context.given = {name: given[name].shape for name in self._model.inputs if name in given}
-        context.sources = {name: 1 << number for number, name in enumerate(context.given)}
+        context.given = {name: given[name].shape for name in self._model.inputs}
+        context.sources = self._model.sources
         try:
             self._add(self._model.nodes)
         except OpError as error:
@@ -71,23 +71,20 @@ class Lowering:
         return outputs
 
     def _add(self, nodes: Sequence[Node]) -> None:
-        values, builder, sources = self._values, self._context.builder, self._context.sources
+        values, builder = self._values, self._context.builder
         for node in nodes:
-            self.node, label = node, f"{builder.label}: {node.label}"
+            self.node, label = node, f"{builder.label}: {node.label}" if builder.origins else ""
             builder.begin_node(label)
             results = self._results(node)
             if results is None:
                 self._add(node.spelling)
                 continue
-            bits = 0
-            for name in node.reads:
-                bits |= sources.get(name, 0)
             for name, result in zip(node.outputs, results, strict=False):
                 if not 0 < result.size <= MAX_GROWN_ELEMENTS or len(result.shape) > MAX_RANK:
                     self._check_size(node, result)
-                if isinstance(result, Tensor):
+                if label and isinstance(result, Tensor):
                     builder.check_for_nans(label, result)
-                values[name], sources[name] = result, bits
+                values[name] = result
             if len(builder.steps) > self._most_steps:
                 raise FileError(f"expected a model of at most {MAX_STEPS} steps, got more")
 

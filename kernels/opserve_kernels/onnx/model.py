@@ -1,5 +1,6 @@
 """A model that has been read and checked, in the form that is lowered for each new shape."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,6 +61,15 @@ class Model:
     nodes: list[Node] = field(default_factory=list)  # in an order that runs
     dtypes: dict[str, str] = field(default_factory=dict)  # of every value
     shapes: dict[str, DeclaredShape] = field(default_factory=dict)  # as declared
+
+    @functools.cached_property
+    def sources(self) -> Mapping[str, int]:
+        """By value, a bit for each input that it follows from. Simplify the model first."""
+        bits = {name: 1 << number for number, name in enumerate(self.inputs)}
+        for node in (each for whole in self.nodes for each in (*whole.spelling, whole)):
+            read = functools.reduce(int.__or__, (bits.get(name, 0) for name in node.reads), 0)
+            bits.update(dict.fromkeys(node.outputs, read))
+        return bits
 
 
 def producers(nodes: list[Node]) -> Mapping[str, Node]:

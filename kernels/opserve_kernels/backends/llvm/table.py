@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -23,29 +24,25 @@ class Table:
     """A record and all that it refers to, in one block that lives as long as this object."""
 
     def __init__(self, root: object) -> None:
-        self._words: list[Any] = []
-        self._pointers: list[int] = []
-        self._placed: dict[int, int] = {}
-        self._place(root)
-        self._block = np.array(self._words, np.int64)
-        self.address = address_of(self._block)
-        self._block[self._pointers] += self.address
-        del self._words, self._pointers, self._placed
+        words: list[Any] = []
+        pointers: list[int] = []  # the words that refer to other records
+        placed: dict[int, int] = {}  # each one's offset in bytes
 
-    def _place(self, value: Any) -> int:
-        """Returns its offset in bytes."""
-        words, items = self._words, value if isinstance(value, list) else [value]
-        start, pointers = len(words), []
-        for item in items:
-            if isinstance(item, int):
-                words.append(item)
-            else:
+        def place(value: Any) -> int:
+            placed[id(value)] = start = len(words) * WORD
+            for item in value if type(value) is list else (value,):
+                if isinstance(item, int):
+                    words.append(item)
+                    continue
                 read, nested = _shape_of(item.__class__)
-                pointers += [len(words) + number for number in nested]
-                words += read(item)
-        self._placed[id(value)] = start * WORD
-        for at in pointers:
-            known = self._placed.get(id(words[at]))
-            words[at] = self._place(words[at]) if known is None else known
-        self._pointers += pointers
-        return start * WORD
+                for number in nested:
+                    pointers.append(len(words) + number)
+                words.extend(read(item))
+            return start
+
+        place(root)
+        for at in pointers:  # which grows meanwhile
+            words[at] = placed.get(id(words[at])) or place(words[at])
+        self._block = np.frombuffer(array("q", words), np.int64)
+        self.address = address_of(self._block)
+        self._block[pointers] += self.address
