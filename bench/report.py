@@ -1,11 +1,18 @@
 """Samples from interleaved rounds, their ratios, and the tables that show them."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 Samples = list[float]  # one for each round
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def interleave(turns: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:

@@ -3,10 +3,8 @@
 import functools
 import itertools
 import random
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,18 +13,12 @@ from huggingface_hub import hf_hub_download
 from bench import models
 from bench.graphs import MIB, worker_pids
 from bench.processes import Served, opserve
-from bench.report import Report, Target, at_most
+from bench.report import Ratio, Report, Target, at_most, milliseconds, seconds
 from opserve_client import Client, Graph
 
 SHAPES, WARMING_SHAPES = 2000, 400
 NEW_LENGTHS = range(17, 129, 2)
 WORD_TABLE = "embeddings.word_embeddings.weight"
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def _times(file: str) -> list[Target]:
@@ -36,17 +28,20 @@ def _times(file: str) -> list[Target]:
         opserve("--cpu-workers", 1, "--state-dir", state) as served,
         Client(served.url) as ops,
     ):
-        storing = _seconds(lambda: ops.put("minilm", file))
-        first = _seconds(lambda: ops.call("minilm", models.sentences(1, 16)))
-        added = []
+        storing = seconds(lambda: ops.put("minilm", file))
+        first = seconds(lambda: ops.call("minilm", models.sentences(1, 16)))
+        usual = functools.partial(ops.call, "minilm", models.sentences(1, 128))
+        usual()
+        added, warm = [], []
         for length in NEW_LENGTHS:
             call = functools.partial(ops.call, "minilm", models.sentences(1, length))
-            added.append(1000 * (_seconds(call) - _seconds(call)))
-    spread = f"(the median of {len(added)}; at worst {max(added):.0f})"
+            added.append(seconds(call) - seconds(call))
+            warm.append(seconds(usual))
+    cost, note = Ratio.of(added, warm), f"({milliseconds(added)} ms over {milliseconds(warm)})"
     return [
         at_most("seconds to store MiniLM's 90 MB file, on disk", 3, storing),
         at_most("seconds for its first call", 5, first),
-        at_most("ms that a length adds when it is new", 50, statistics.median(added), spread),
+        at_most("what a new length adds, in warm 128-token calls", 2, cost, note),
     ]
 
 

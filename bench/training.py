@@ -3,7 +3,6 @@
 import functools
 import re
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +16,18 @@ from bench.cases import Array
 from bench.graphs import MIB, memory_of, worker_pids
 from bench.kernels import THREADS
 from bench.processes import contender, opserve
-from bench.report import Ratio, Report, Samples, at_least, at_most, interleave, milliseconds, table
+from bench.report import (
+    Ratio,
+    Report,
+    Samples,
+    Target,
+    at_least,
+    at_most,
+    interleave,
+    milliseconds,
+    seconds,
+    table,
+)
 from examples import minilm
 from opserve_client import Client, Graph, Trainer, Value, Workspace
 
@@ -25,6 +35,7 @@ TOKENS = ((16, 32), (16, 128))
 DROPOUT, SMOOTHING, RATE, MAX_NORM = 0.1, 0.1, 2e-5, 1.0
 # The published file was exported for inference, so it lacks the dropout that BERT trains with.
 INNER_DROPOUT = {"in every layer": DROPOUT, "before the head only": 0.0}
+NEW_LENGTHS = range(113, 128)
 ROUNDS, WARMING_STEPS, TURN_STEPS = 7, 3, 3
 HEAD = np.random.default_rng(0).normal(0, 0.05, (384, 2)).astype(np.float32)
 _BEFORE_DROPOUT = re.compile(r"/embeddings/LayerNorm/Add_1|.*/Softmax|.*/output/dense/Add")
@@ -85,12 +96,23 @@ def trainer_in(ops: Client, space: Workspace, inner_dropout: float) -> Trainer:
 
 
 def _turn(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(TURN_STEPS):
-        started = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return statistics.median(seconds(step) for _ in range(TURN_STEPS))
+
+
+def _new_lengths() -> Target:
+    """A step on each length as it is first seen, and then again."""
+    with (
+        opserve("--cpu-workers", 1, "--threads", THREADS[-1]) as served,
+        Client(served.url) as ops,
+        ops.workspace() as space,
+    ):
+        trainer, (rows, longest) = trainer_in(ops, space, DROPOUT), TOKENS[-1]
+        steps = [functools.partial(trainer.step, batch_of(rows, n)) for n in NEW_LENGTHS]
+        _turn(functools.partial(trainer.step, batch_of(rows, longest)))  # compiles the kernels
+        new, warm = map(list, zip(*[(seconds(step), seconds(step)) for step in steps], strict=True))
+    what = f"a step on {rows} rows of a new length near {longest}, in warm steps"
+    note = f"({milliseconds(new)} ms over {milliseconds(warm)})"
+    return at_most(what, 1.5, Ratio.of(new, warm), note)
 
 
 def _measure_case(batch: dict[str, Array], inner_dropout: float) -> Measured:
@@ -141,4 +163,4 @@ def measure() -> Report:
             memory = f"{front_end:.0f} + {worker:.0f}", f"{peer:.0f}"
             rows.append([case, *map(milliseconds, times.values()), *memory])
     headings = ("a step", "opserve, ms", "PyTorch, ms", "front end + worker, MiB", "PyTorch, MiB")
-    return Report(targets, [table(headings, rows)])
+    return Report([*targets, _new_lengths()], [table(headings, rows)])
