@@ -219,7 +219,7 @@ class _Fuser:
             if not _geometry(first)[1]:
                 self._row_values.add(first.out.storage.id)
             self._join(first, step.reads[0].shape, ())
-        elif not isinstance(step, Alias | Constant):
+        elif not isinstance(step, (Alias, Constant)):
             for tensor in step.reads:
                 self._close(self._makers.get(tensor.storage.id))
             tasks = _copies(step) if isinstance(step, Assemble) else [step]

@@ -32,11 +32,12 @@ class Plan(NamedTuple):
 def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
     kept = []
     for step in reversed(steps):
-        if step.out.storage not in wanted or isinstance(step, Alias):
+        if isinstance(step, Alias) or step.out.storage not in wanted:
             continue
         if step.out.size or isinstance(step, Check):
             kept.append(step)
-            wanted.update([tensor.storage for tensor in step.reads])
+            for tensor in step.reads:
+                wanted.add(tensor.storage)
     return kept[::-1]
 
 

@@ -8,7 +8,7 @@ from opserve_kernels.errors import NotANumberError, OpError
 from opserve_kernels.ir.formula.kernel import Kernel
 from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
-from opserve_kernels.ir.tensor import Layout, Storage, Tensor, layout_of
+from opserve_kernels.ir.tensor import Layout, Storage, Tensor, from_fields, layout_of
 
 
 class Access(NamedTuple):
@@ -22,8 +22,10 @@ class Access(NamedTuple):
     def of(cls, tensor: Tensor, shape: tuple[int, ...] | None = None) -> "Access":
         """Broadcast to `shape`, if there is one."""
         if shape is None or shape == tensor.shape:
-            return cls(tensor.storage, tensor.offset, layout_of(tensor.shape, tensor.strides))
-        return cls(tensor.storage, tensor.offset, layout_of(shape, tensor.strides_for(shape)))
+            layout = layout_of(tensor.shape, tensor.strides)
+        else:
+            layout = layout_of(shape, tensor.strides_for(shape))
+        return from_fields(cls, (tensor.storage, tensor.offset, layout))
 
     @property
     def is_whole(self) -> bool:
@@ -92,7 +94,7 @@ def parts_of(task: Task) -> tuple[Task, ...]:
     if isinstance(task, Blocked):
         return tuple(inner for part in task.parts for inner in parts_of(part))
     if isinstance(task, Tiled):
-        return (*(part for part in (task.unfolding, task.product) if part), *task.passes)
+        return (*filter(None, (task.unfolding, task.product)), *task.passes)
     return (task,)
 
 
@@ -101,16 +103,18 @@ def _children(task: Tiled | Blocked) -> tuple[Task, ...]:
 
 
 def reads_of(task: Task) -> list[Storage]:
-    if isinstance(task, Tiled | Blocked):
+    if isinstance(task, Pass):
+        return [operand.storage for operand in task.operands if isinstance(operand, Access)]
+    if isinstance(task, (Tiled, Blocked)):
         return [s for part in _children(task) for s in reads_of(part) if s not in task.locals]
-    return [read.storage for read in (task.sources if isinstance(task, Pass) else task.reads)]
+    return [read.storage for read in task.reads]
 
 
 def writes_of(task: Task) -> list[Storage]:
-    if isinstance(task, Tiled | Blocked):
-        return [s for part in _children(task) for s in writes_of(part) if s not in task.locals]
     if isinstance(task, Pass):
-        return [*(result.storage for result in task.results), *task.totals]
+        return [result.storage for result in task.results] + list(task.totals)
+    if isinstance(task, (Tiled, Blocked)):
+        return [s for part in _children(task) for s in writes_of(part) if s not in task.locals]
     return [] if isinstance(task, Check) else [task.out.storage]
 
 

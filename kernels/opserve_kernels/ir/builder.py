@@ -22,7 +22,7 @@ from opserve_kernels.ir.steps import (
     TopK,
     WriteRows,
 )
-from opserve_kernels.ir.tensor import Tensor
+from opserve_kernels.ir.tensor import Tensor, from_fields
 from opserve_kernels.ir.views import Views
 
 AttrsT = TypeVar("AttrsT")
@@ -46,6 +46,10 @@ def _only_term(a: Expr, b: Expr) -> Expr:
 
 def _window_place(within: Expr, window: Expr, dilation: Expr, stride: Expr) -> Expr:
     return within * dilation + window * stride
+
+
+def _with_dtype(argument: Tensor | Parameter, dtype: str) -> Parameter:
+    return from_fields(Parameter, (argument[0], dtype, *argument[2:]))
 
 
 class Builder(Views, Generic[AttrsT]):
@@ -139,8 +143,8 @@ class Builder(Views, Generic[AttrsT]):
         reads = tuple([a for a in arguments if isinstance(a, Tensor)])
         if len(reads) < len(arguments):
             working = working_dtype(dtype)
-            arguments = tuple([a if a.dtype else a._replace(dtype=working) for a in arguments])
-        return self.add(Map(self.tensor(dtype, shape), reads, formula, arguments))
+            arguments = tuple([a if a.dtype else _with_dtype(a, working) for a in arguments])
+        return self.add(from_fields(Map, (self.tensor(dtype, shape), reads, formula, arguments)))
 
     def constant(self, values: HostArray) -> Tensor:
         """The program keeps the array, which must not change afterwards."""
