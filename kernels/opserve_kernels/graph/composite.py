@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opserve_kernels.dtypes import FLOATS, Spec
 from opserve_kernels.errors import OpError
+from opserve_kernels.graph.differentiate import Lowered, NoRule, explicit_gradients
 from opserve_kernels.graph.interface import check_names, inputs_of, output_dtypes
 from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.graph.model import Graph
@@ -130,11 +131,11 @@ class _InnerLowering(GraphLowering):
         floats = {port: tensor for port, tensor in inputs.items() if tensor.dtype in FLOATS}
         if self._graph.backward is not None or not floats or (rule and rule.derived_from):
             return outputs
-        declared, known = dict(outputs), {**inputs, **outputs}
+        declared, forward = dict(outputs), Lowered(dict(inputs), outputs, slice(0))
         with self._enter(index):
             for port, out in outputs.items():
                 if out.dtype in FLOATS and (rule is None or _covers(rule, port, floats)):
-                    gradients = functools.partial(self._apply, index, rule, known, floats, port)
+                    gradients = functools.partial(self._gradients_of, index, rule, forward, port)
                     declared[port] = self._builder.with_gradients(
                         out, [*floats.values()], gradients
                     )
@@ -144,22 +145,19 @@ class _InnerLowering(GraphLowering):
         names = ((port, nested_name(op.name, port)) for port in op.interior.slots)
         return {port: self._held[name] for port, name in names if name in self._held}
 
-    def _apply(
-        self,
-        index: int,
-        rule: Op | None,
-        known: Mapping[str, Tensor],
-        floats: Mapping[str, Tensor],
-        port: str,
-        upstream: Tensor,
+    def _gradients_of(
+        self, index: int, rule: Op | None, forward: Lowered, port: str, upstream: Tensor
     ) -> list[Tensor]:
-        """Lower one inner node. If its op has an explicit `_grad` op, that gives its gradient."""
-        if rule is None:
-            raise OpError(f"a stored op's {self._graph.label(index)} has no gradient rule")
-        known = {**known, f"{port}_grad": self._builder.convert(upstream, known[port].dtype)}
-        inputs = {name: known[name] for name in rule.inputs if name in known}
-        results = rule.lower(self._builder, self._attrs[index], inputs)
-        return [results[f"{name}_grad"] for name in floats]
+        """Of an inner node's float inputs, given that of one output."""
+        builder, label = self._builder, f"a stored op's {self._graph.label(index)}"
+
+        def lower(op: Op, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return op.lower(builder, self._attrs[index], inputs)
+
+        given = {port: builder.convert(upstream, forward.outputs[port].dtype)}
+        if isinstance(found := explicit_gradients(label, rule, forward, given, lower), NoRule):
+            raise OpError(found.reason)
+        return [found[name] for name, tensor in forward.inputs.items() if tensor.dtype in FLOATS]
 
 
 def _covers(rule: Op, port: str, floats: Mapping[str, Tensor]) -> bool:

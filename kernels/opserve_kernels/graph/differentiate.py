@@ -28,10 +28,31 @@ class Lowered(NamedTuple):
     steps: slice
 
 
-class _NoRule(NamedTuple):
+class NoRule(NamedTuple):
     """Stands in for a gradient that cannot be computed. It is an error only if it is asked for."""
 
     reason: str
+
+
+def explicit_gradients(
+    label: str,
+    rule: Op | None,
+    forward: Lowered,
+    upstream: Mapping[str, Tensor],
+    lower: Callable[[Op, Mapping[str, Tensor]], dict[str, Tensor]],
+) -> dict[str, Tensor] | NoRule:
+    """The gradient for each of a node's input ports, from its op's own `_grad` op."""
+    if rule is None:
+        return NoRule(f"{label} has no gradient rule")
+    for port in upstream:
+        if f"{port}_grad" not in rule.inputs:
+            return NoRule(f"{label} has no gradient rule through {port}")
+    known = forward.inputs | forward.outputs | {f"{port}_grad": g for port, g in upstream.items()}
+    inputs = {name: known[name] for name in rule.inputs if name in known}
+    for name, tensor in inputs.items():
+        if tensor.dtype not in rule.inputs[name].dtypes:
+            return NoRule(f"{label} has no gradient rule for {tensor.dtype}")
+    return {name.removesuffix("_grad"): gradient for name, gradient in lower(rule, inputs).items()}
 
 
 class Gradients:
@@ -45,7 +66,7 @@ class Gradients:
         self._builder = builder
         self._lower = lower
         self._enter = enter
-        self._found: dict[str, Tensor | _NoRule] = {}
+        self._found: dict[str, Tensor | NoRule] = {}
         self._unrounded: dict[str, str] = {}  # the dtype of each sum that is kept in a wider one
 
     def run_back(self, forward: Sequence[Lowered], start: tuple[str, Tensor]) -> None:
@@ -60,7 +81,7 @@ class Gradients:
         if name not in self._found:
             self._found[name] = self._builder.fill(0, value.dtype, value.shape)
         gradient = self._total(name)
-        if isinstance(gradient, _NoRule):
+        if isinstance(gradient, NoRule):
             raise OpError(f"{subject} cannot be computed: {gradient.reason}")
         return gradient
 
@@ -81,10 +102,10 @@ class Gradients:
             return
         results = self._apply_rule(index, rule, forward, upstream)
         for port, value in varying:
-            if isinstance(results, _NoRule):
+            if isinstance(results, NoRule):
                 self._accumulate(value, results)
             else:
-                no_rule = _NoRule(f"{label} has no gradient rule for {port}")
+                no_rule = NoRule(f"{label} has no gradient rule for {port}")
                 self._accumulate(value, results.get(port, no_rule))
 
     def _apply_rule(
@@ -92,43 +113,34 @@ class Gradients:
         index: int,
         rule: Op | None,
         forward: Lowered,
-        upstream: Mapping[str, Tensor | _NoRule],
-    ) -> dict[str, Tensor] | _NoRule:
+        upstream: Mapping[str, Tensor | NoRule],
+    ) -> dict[str, Tensor] | NoRule:
         """The gradient for each input port."""
         label, given = self._graph.label(index), {}
         for port, gradient in upstream.items():
-            if isinstance(gradient, _NoRule):
+            if isinstance(gradient, NoRule):
                 return gradient
             given[port] = gradient
-        if rule is None:
-            return _NoRule(f"{label} has no gradient rule")
-        if rule.derived_from:
+        if rule and rule.derived_from:
             flows = [(forward.outputs[port], gradient) for port, gradient in given.items()]
             steps = self._builder.steps[forward.steps]
             with self._enter(index):
                 return derive(self._builder, steps, flows, forward.inputs)
-        for port in given:
-            if f"{port}_grad" not in rule.inputs:
-                return _NoRule(f"{label} has no gradient rule through {port}")
-        known = forward.inputs | forward.outputs | {f"{port}_grad": g for port, g in given.items()}
-        inputs = {name: known[name] for name in rule.inputs if name in known}
-        for name, tensor in inputs.items():
-            if tensor.dtype not in rule.inputs[name].dtypes:
-                return _NoRule(f"{label} has no gradient rule for {tensor.dtype}")
-        results = self._lower(index, rule, inputs, "the gradient of ")
-        return {name.removesuffix("_grad"): gradient for name, gradient in results.items()}
+        return explicit_gradients(
+            label, rule, forward, given, lambda *call: self._lower(index, *call, "the gradient of ")
+        )
 
-    def _total(self, name: str) -> Tensor | _NoRule:
+    def _total(self, name: str) -> Tensor | NoRule:
         """A value's gradient. Rounded once, since a bfloat16 sum of ones would stop at 256."""
         total, dtype = self._found[name], self._unrounded.pop(name, None)
         if dtype and isinstance(total, Tensor):
             total = self._found[name] = self._builder.convert(total, dtype)
         return total
 
-    def _accumulate(self, name: str, gradient: Tensor | _NoRule) -> None:
+    def _accumulate(self, name: str, gradient: Tensor | NoRule) -> None:
         earlier = self._found.get(name)
         if isinstance(earlier, Tensor) and isinstance(gradient, Tensor):
             self._unrounded.setdefault(name, earlier.dtype)
             self._found[name] = self._builder.add_gradients(earlier, gradient)
-        elif not isinstance(earlier, _NoRule):
+        elif not isinstance(earlier, NoRule):
             self._found[name] = gradient

@@ -10,7 +10,6 @@ from opserve_kernels.graph.model import GRAD_SUFFIX, Graph
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Input, Op
 from opserve_kernels.ops.registry import Registry
-from opserve_kernels.source import example_program
 
 
 def check_names(graph: Graph, given: Sequence[str]) -> None:
@@ -101,5 +100,5 @@ def _fixed_dtypes(op: Op) -> dict[str, str]:
     """The dtypes of a built-in op's masks and indices, which do not depend on its inputs."""
     if op.derived_from or "dtype" in op.attrs.model_fields:
         return {}
-    results = example_program(op, "float32").results
+    results = op.lower_example(op.example_inputs)
     return {name: result.dtype for name, result in results.items() if result.dtype not in FLOATS}

@@ -109,6 +109,10 @@ class Attrs(Arguments):
         return dict(vars(self))
 
 
+class _DrawnSeed(int):
+    """A seed that the caller did not give."""
+
+
 class RandomAttrs(Attrs):
     seed: Annotated[Seed | None, AT_RUN_TIME] = Field(
         None, description="The random key. Left out, one is drawn."
@@ -127,12 +131,12 @@ class RandomAttrs(Attrs):
     def with_drawn_seed(self) -> Self:
         drawn = copy.copy(self)
         # 53 bits survive a JSON reader that has only doubles.
-        vars(drawn).update(seed=secrets.randbits(53), fix_seed=False)
+        vars(drawn)["seed"] = _DrawnSeed(secrets.randbits(53))
         return drawn
 
     @property
     def has_drawn_seed(self) -> bool:
-        return not self.fix_seed
+        return isinstance(self.seed, _DrawnSeed)
 
     def for_node(self, number: int) -> Self:
         """A copy for one random node of a model, with a seed of its own.
@@ -149,7 +153,7 @@ class RandomAttrs(Attrs):
         return Draws(self.seed or 0, self.offset, stream)
 
     def as_used(self) -> dict[str, Any]:
-        used = super().as_used()
+        used = super().as_used() | {"seed": None if self.seed is None else int(self.seed)}
         del used["fix_seed"]
         return used
 

@@ -87,15 +87,17 @@ class Op:
     def example_inputs(self) -> Mapping[str, Any]:
         given = {name: value for name, value in self.example.items() if name in self.inputs}
         if (forward := self.derived_from) and given:
-            builder: AnyBuilder = Builder()
-            tensors = {
-                name: builder.tensor(forward.default_dtype(name, {}), np.shape(value))
-                for name, value in given.items()
-            }
-            attrs = forward.parse_attrs(self.example_attrs.items())
-            result = forward.lower(builder, attrs, tensors)[forward.outputs[0]]
+            result = forward.lower_example(given)[forward.outputs[0]]
             given[f"{forward.outputs[0]}_grad"] = np.ones(result.shape, int).tolist()
         return given
+
+    def lower_example(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The outputs for these plain lists, with the example's attributes."""
+        builder: AnyBuilder = Builder()
+        inputs = {
+            n: builder.tensor(self.input(n).usual_dtype, np.shape(x)) for n, x in given.items()
+        }
+        return self.lower(builder, self.parse_attrs(self.example_attrs.items()), inputs)
 
     def input(self, name: str) -> Input:
         """Look up an input, by a name that `input_name` returned."""
