@@ -21,10 +21,13 @@ MAIN = "from tests.backends.paths.__main__ import main; main()"
 # Each takes a precondition from a path: its module, the text to replace, and the family to show it.
 PLANTED = {
     "a turned product takes any left operand": (
-        "backends.llvm.product_tiles", "is_plain and has_plain_rows and", "is_plain and", "product",
+        "backends.llvm.product_tiles", " and has_plain_rows and", " and", "product",
     ),
     "a product streams a last panel that is not whole": (
         "backends.llvm.product_tiles", "columns - columns % WIDEST_PANEL", "columns", "product",
+    ),
+    "a product streams terms that must be side by side": (
+        "backends.llvm.product_tiles", "needs_no_packing and rows <=", "rows <=", "product",
     ),
     "attention takes regrouped weights for its rows": (
         "compiler.block", " and x.size == math.prod(self._shape)", "", "attention",
@@ -76,7 +79,7 @@ def test_llvm_takes_every_path_to_the_right_answer():
     paths = paths_of(PRODUCTS // 8, "--products", PRODUCTS, "--reach")
     # Only a CPU with 32 registers has the tile that fetches ahead.
     assert_reached(paths, but=() if host_registers().vectors == 32 else "_prefetches:")
-    assert paths["_turn_columns: task.turning is True"]
+    assert paths["_turn_columns: panels.are_turned is True"]
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Stored weights, packed once into the order in which a CPU's products read them.
 
-A packed matrix is [panels, terms, width]: each panel is some columns of every row, and the last is
-filled up with zeros.
+A packed matrix is [panels, terms / group, width, group]: each panel is some columns of every row,
+and the last is filled up with zeros. A group is the terms that the product's format takes at once.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -26,6 +26,7 @@ class Packing(NamedTuple):
     columns: int
     is_transposed: bool  # it is stored as [columns, terms]
     width: int  # the columns in a panel
+    group: int
 
     @property
     def size(self) -> int:
@@ -41,40 +42,42 @@ class Resident(NamedTuple):
 
 
 def pack(weight: HostArray, packing: Packing) -> HostArray:
-    _, terms, columns, is_transposed, width = packing
+    _, terms, columns, is_transposed, width, group = packing
     matrix = weight.reshape(columns, terms).T if is_transposed else weight.reshape(terms, columns)
-    panels = np.zeros(packing.size, weight.dtype).reshape(-1, terms, width)
+    grouped = matrix.reshape(terms // group, group, columns).swapaxes(1, 2)
+    panels = np.zeros(packing.size, weight.dtype).reshape(-1, terms // group, width, group)
     for panel, first in zip(panels, range(0, columns, width), strict=True):
-        panel[:, : columns - first] = matrix[:, first : first + width]
+        panel[:, : columns - first] = grouped[:, first : first + width]
     return panels.ravel()
 
 
-def _packing(name: str, weight: Tensor, right: Tensor, width: int) -> Packing | None:
+def _packing(name: str, weight: Tensor, step: Product, width: int) -> Packing | None:
     """How to pack an operand. Only a whole matrix or its transpose is, which bounds the copies."""
+    right = step.reads[1]
     (terms, columns), (*batch, down, along) = right.shape[-2:], right.strides
     is_shared = all(size == 1 or not step for size, step in zip(right.shape, batch, strict=False))
     if not is_shared or min(terms, columns) < LEAST_SIDE:
         return None
     plain, transposed = ((terms, columns), columns, 1), ((columns, terms), 1, terms)
     if (weight.shape, down, along) in (plain, transposed):
-        return Packing(name, terms, columns, is_transposed=down == 1, width=width)
+        return Packing(name, terms, columns, down == 1, width, step.format.terms)
     return None
 
 
 def packed_operands(
     program: Program, plan: Plan, resident: Resident, width: int
 ) -> dict[Tensor, HostArray]:
-    """The packed form of each right operand that is a resident weight."""
+    """The packed form of each right operand that is a resident weight, by its product's result."""
     names = {x.storage: name for name, x in program.inputs.items() if name in resident.names}
     products = (task.product if isinstance(task, Tiled) else task for task in plan.tasks)
-    rights = (product.reads[1] for product in products if isinstance(product, Product))
     packings = {
-        right: packing
-        for right in rights
-        if (name := names.get(right.storage))
-        and (packing := _packing(name, program.inputs[name], right, width))
+        step.out: packing
+        for step in products
+        if isinstance(step, Product)
+        and (name := names.get(step.reads[1].storage))
+        and (packing := _packing(name, program.inputs[name], step, width))
     }
     distinct = list(dict.fromkeys(packings.values()))
     arrays = dict(zip(distinct, resident.packed(distinct), strict=True))
-    found = ((right, arrays[packing]) for right, packing in packings.items())
-    return {right: array for right, array in found if array is not None}
+    found = ((out, arrays[packing]) for out, packing in packings.items())
+    return {out: array for out, array in found if array is not None}

@@ -13,7 +13,6 @@ from itertools import groupby
 
 from opserve_kernels.compiler.tasks import Blocked, Pass, Task, Tiled, reads_of, writes_of
 from opserve_kernels.compiler.tile import fits_rows, locals_of, stays_in_its_row, tile
-from opserve_kernels.dtypes import working_dtype
 from opserve_kernels.ir.steps import Check, Product
 from opserve_kernels.ir.tensor import Storage, Tensor
 
@@ -33,12 +32,13 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def _is_modest(product: Product, scores: int) -> bool:
-    """Whether it needs no conversion, and its operands fit a thread's scratch memory. `scores`
-    is their number in all the matrices together."""
+    """Whether it needs no staging or rounding, and its operands fit a thread's scratch memory.
+    `scores` is their number in all the matrices together."""
     matrices = [x.shape[-2:] for x in (product.out, *product.reads)]
     _, middle, largest = sorted(map(math.prod, matrices))
     return (
-        product.out.dtype == working_dtype(product.out.dtype)
+        product.format.left == product.format.sum == product.format.result
+        and product.format.terms == 1
         and max(map(max, matrices)) <= MAX_LENGTH
         and middle <= MAX_OPERAND
         # With few queries, a thread's copy of the keys could exceed all that blocking saves.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from opserve_kernels.dtypes import DTYPE_NAMES, FLOATS, HostArray, Shape, Spec, working_dtype
+from opserve_kernels.ir.formats import FORMATS
 from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
 from opserve_kernels.ir.formula.kernel import Reducer
 from opserve_kernels.ir.origins import Origins
@@ -66,6 +67,7 @@ class Builder(Views, Generic[AttrsT]):
         self.node = 0
         self.label = ""
         self.weights: dict[str, Tensor] = {}
+        self.makers: dict[int, Step] = {}  # by the id of the storage that each fills
         self.origins: Origins | None = None  # kept only for a profile, or to find NaNs
         self.finds_nans = False
         self._inner_attrs: Reader | None = None
@@ -202,7 +204,21 @@ class Builder(Views, Generic[AttrsT]):
         order = order or range(len(shape))
         stored = self.tensor(a.dtype, [shape[axis] for axis in order])
         strides = tuple(stored.strides[order.index(axis)] for axis in range(len(shape)))
-        return self.add(Product(stored._replace(shape=shape, strides=strides), (a, b)))
+        out, b = stored._replace(shape=shape, strides=strides), self._as_stored(b)
+        return self.add(Product(out, (a, b), FORMATS[a.dtype, b.dtype, a.dtype]))
+
+    def _as_stored(self, b: Tensor) -> Tensor:
+        """A matrix that is a widened weight, read from the weight itself. That one may be packed,
+        and the wide copy is never made. It keeps its id, and so its gradient."""
+        step = self.makers.get(b.storage.id)
+        if b.rank > 2 or not isinstance(step, Map) or step.formula is not identity:
+            return b
+        for source in step.reads:
+            is_weight = source.storage.id not in self.makers
+            is_all = source.is_whole and source.size == step.out.size
+            if is_weight and is_all and (b.dtype, source.dtype, b.dtype) in FORMATS:
+                return b._replace(dtype=source.dtype, storage=source.storage)
+        return b
 
     def product_gradients(self, a: Tensor, b: Tensor, upstream: Tensor) -> list[Tensor]:
         upstream = self.convert(upstream, a.dtype)
@@ -302,6 +318,7 @@ class Builder(Views, Generic[AttrsT]):
 
     def add(self, step: Step) -> Tensor:
         self.steps.append(step)
+        self.makers[step.out.storage.id] = step
         if self._on_steps and len(self.steps) >= self._reported + _STEPS_PER_REPORT:
             self._on_steps(len(self.steps) - self._reported)
             self._reported = len(self.steps)

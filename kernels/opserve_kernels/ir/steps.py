@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opserve_kernels.dtypes import HostArray, Shape
 from opserve_kernels.ir.attending import Attention, Backward, Gives, HeadAxes
+from opserve_kernels.ir.formats import Format
 from opserve_kernels.ir.formula.expr import Formula
 from opserve_kernels.ir.formula.kernel import Reducer
 from opserve_kernels.ir.parameter import Parameter
@@ -44,6 +45,7 @@ class Product(NamedTuple):
 
     out: Tensor
     reads: tuple[Tensor, Tensor]
+    format: Format  # whose dtypes the three have
 
     @property
     def flops(self) -> int:

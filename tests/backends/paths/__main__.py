@@ -7,10 +7,10 @@ import math
 import time
 
 from opserve_kernels.backends.llvm import jit, microkernel
-from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS
+from opserve_kernels.dtypes import EVERY_DTYPE
 from tests.backends.paths import reach
 from tests.backends.paths.cases import FAMILIES
-from tests.backends.paths.twins import VIEWS, Case
+from tests.backends.paths.twins import EVERY_FORMAT, VIEWS, Case
 
 # The modules in which each back end's paths are chosen.
 CHOOSERS = {
@@ -71,7 +71,7 @@ def main():
     faulthandler.enable()
     if options.registers:
         _as_on_another_cpu(options.registers)
-    crossings = reach.ProductCrossings(VIEWS, FLOATS)
+    crossings = reach.ProductCrossings(VIEWS, EVERY_FORMAT)
     watchers = [reach.PythonLines(CHOOSERS[options.backend])] if options.reach else []
     if options.reach and options.backend == "llvm":
         watchers += [crossings, reach.NativeConditions()]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from opserve_kernels.backends.numpy.passes import draw_block
-from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS, INDICES, NUMBERS, NUMPY_DTYPES
+from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS, HALVES, INDICES, NUMBERS, NUMPY_DTYPES
 from opserve_kernels.ir.formula.expr import identity, seldom, select
 from opserve_kernels.ir.formula.philox import Draws
 from opserve_kernels.local import run_on
@@ -119,7 +119,7 @@ def _weight(case, dtype, shape):
 
 
 def product(case):
-    random, dtype, batch = case.random, case.dtype(FLOATS), _batch(case)
+    random, format, batch = case.random, case.format(), _batch(case)
     aim = random.choice(["any", "any", "streamed", "turned", "turned", "packed", "unfolded"])
     aim = random.choice(["outer", "long"]) if random.random() < 0.04 else aim
     rows, terms, columns = case.sizes(
@@ -132,13 +132,13 @@ def product(case):
         }.get(aim, (ANY, ANY, ANY)),
         most=(3_000_000 if aim == "long" else 500_000) // math.prod(batch),
     )
-    a, shape = case.operand(dtype, (*batch, rows, terms)), (*batch, terms, columns)
+    a, shape = case.operand(format.left, (*batch, rows, terms)), (*batch, terms, columns)
     if aim in ("packed", "unfolded"):
-        b = (_weight if aim == "packed" else _unfolded)(case, dtype, shape)
+        b = (_weight if aim == "packed" else _unfolded)(case, format.right, shape)
     else:
-        b = case.operand(dtype, shape, contiguous={"streamed": -1, "turned": -2}.get(aim))
+        b = case.operand(format.right, shape, contiguous={"streamed": -1, "turned": -2}.get(aim))
     order = random.sample(range(len(shape)), len(shape)) if random.random() < 0.25 else None
-    out = case.matmul(a, b, order)
+    out = case.matmul(a, b, order, format)
     if random.random() < 0.35:
         if random.random() < 0.2:
             case.want(out, order)
@@ -235,11 +235,15 @@ def attention(case):
     *batch, queries, keys = case.sizes([1, 2], [1, 2, 3], lengths, [*lengths, 4100], most=60_000)
     size, other = case.sizes(SHORT, [*SHORT, 257], most=4000)
 
-    def matrices(*sides):
+    def matrices(*sides, dtype=dtype):
         return case.operand(dtype, (*batch, *sides), between=(-2, 2))
 
+    def right(*sides):
+        is_narrow = dtype == "float32" and random.random() < 0.3
+        return matrices(*sides, dtype=case.dtype(HALVES) if is_narrow else dtype)
+
     def scores():
-        return case.matmul(matrices(queries, size), matrices(size, keys))
+        return case.matmul(matrices(queries, size), right(size, keys))
 
     weights = _steps_along_rows(case, scores(), 2)
     while weights.shape[-1] == keys and random.random() < 0.3:
@@ -250,8 +254,8 @@ def attention(case):
         batch[0] = 1
         weights = case.reshape(case.convert(half, dtype), (*batch, queries, keys))
     products = [
-        lambda: (weights, matrices(weights.shape[-1], other)),
-        lambda: (case.transpose(weights), matrices(queries, other)),
+        lambda: (weights, right(weights.shape[-1], other)),
+        lambda: (case.transpose(weights), right(queries, other)),
         lambda: (matrices(other, queries), weights),
     ]
     for factors in random.sample(products, random.choice([1, 1, 2, 3])):

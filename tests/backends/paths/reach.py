@@ -91,30 +91,41 @@ class PythonLines:
         return found
 
 
-class ProductCrossings:
-    """Once this exists, it notes each kind of product with each dtype and each operand's views."""
+def _name_of(format):
+    return f"{format.left} by {format.right}" + " in pairs" * (format.terms == 2)
 
-    def __init__(self, views, dtypes):
+
+class ProductCrossings:
+    """Once this exists, it notes each kind of product with each format and each operand's views."""
+
+    def __init__(self, views, formats):
         from opserve_kernels.backends.llvm import backend, product
 
         kinds = {
-            "streamed": lambda _, record: record.sweep_terms < product.CHAIN,
-            "turned": lambda _, record: record.turning,
-            "packed": lambda _, record: record.b.slot == product.RESIDENT,
+            "streamed": lambda _, record: record.right.panels.sweep_terms < product.CHAIN,
+            "turned": lambda _, record: record.right.panels.are_turned,
+            "packed": lambda _, record: record.right.matrices.slot == product.RESIDENT,
             "unfolded": lambda task, _: task.unfolding,
-            "packed as it goes": lambda _, record: not (record.b.ready_columns or record.turning),
-            "widened": lambda _, record: record.widened,
-            "written directly": lambda _, record: not record.count,
-            "written by a copy": lambda task, record: record.count and not task.passes,
+            "packed as it goes": lambda _, record: (
+                not (record.right.panels.ready_columns or record.right.panels.are_turned)
+            ),
+            "staged": lambda _, record: record.left.staged,
+            "written directly": lambda _, record: not record.sums.passes,
+            "written by a copy": lambda task, record: record.sums.passes and not task.passes,
             "with an epilogue": lambda task, _: task.passes,
         }
-        crossed = [*dtypes, *(f"{side} {view}" for side in ("left", "right") for view in views)]
+        crossed = [
+            *map(_name_of, formats),
+            *(f"{side} {view}" for side in ("left", "right") for view in views),
+        ]
         impossible = {
             "packed": [
                 f"right {view}" for view in views if view != "plain"
             ],  # it is a whole weight
-            "widened": ["float32", "float64"],
-            "written directly": ["float16", "bfloat16"],
+            "staged": [_name_of(f) for f in formats if f.left == f.sum],
+            "written directly": [_name_of(f) for f in formats if f.result != f.sum],
+            "streamed": [_name_of(f) for f in formats if f.terms > 1],
+            "turned": [_name_of(f) for f in formats if f.terms > 1],
         }
         self._reached = {
             f"a product {kind}, {what}": False
@@ -128,7 +139,7 @@ class ProductCrossings:
             record, tickets = describe(packer, task, threads)
             if self.case:
                 left, right = self.case.views[:2]
-                has = [task.product.out.dtype, *(f"left {view}" for view in left)]
+                has = [_name_of(task.product.format), *(f"left {view}" for view in left)]
                 for kind in (kind for kind, is_it in kinds.items() if is_it(task, record)):
                     for what in (*has, *(f"right {view}" for view in right)):
                         self._reached[f"a product {kind}, {what}"] = True

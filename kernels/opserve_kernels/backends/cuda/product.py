@@ -89,28 +89,32 @@ def _gemms(a: Tensor, b: Tensor, c: Tensor, memory: MemoryMap) -> Gemms:
 
 
 def _copy(source: Tensor, target: Tensor, memory: MemoryMap) -> Launch:
-    kernel = conversion(source.dtype, source.dtype)
+    kernel = conversion(source.dtype, target.dtype)
     return pass_launch(
         Pass(kernel, source.size, (Access.of(source),), (Access.of(target),)), memory
     )
 
 
 def product_commands(task: Product, memory: MemoryMap) -> Iterator[Launch | Gemms]:
-    out, (a, b) = task
+    out, (a, b), format = task
     if max(*a.shape[-2:], b.shape[-1]) >= BLAS_LIMIT:
         sizes = f"{a.shape[-2]}, {a.shape[-1]} and {b.shape[-1]}"
         raise OpError(f"expected matrix sizes below 2³¹ on a GPU, got {sizes}")
     factors = []
     for factor in (a, b):
-        if _fits(factor):
+        if factor.dtype == format.result and _fits(factor):  # cuBLAS takes one dtype for all three
             factors.append(factor)
             continue
+        # One that is only widened keeps its order, and so gets the same kernel and the same bits.
+        is_turned = _fits(factor) and not _leading_size(_transposed(factor))
+        source = _transposed(factor) if is_turned else factor
         # A matrix that the batch repeats is copied only once.
-        batch = zip(factor.shape[:-2], factor.strides, strict=False)
-        distinct = (*(size if stride else 1 for size, stride in batch), *factor.shape[-2:])
-        copy = memory.scratch(factor.dtype, distinct)
-        yield _copy(factor._replace(shape=distinct, size=copy.size), copy, memory)
-        factors.append(copy._replace(shape=factor.shape, strides=copy.strides_for(factor.shape)))
+        batch = zip(source.shape[:-2], source.strides, strict=False)
+        distinct = (*(size if stride else 1 for size, stride in batch), *source.shape[-2:])
+        copy = memory.scratch(format.result, distinct)
+        yield _copy(source._replace(shape=distinct, size=copy.size), copy, memory)
+        copy = copy._replace(shape=source.shape, strides=copy.strides_for(source.shape))
+        factors.append(_transposed(copy) if is_turned else copy)
     result = out if _fits(out) else memory.scratch(out.dtype, out.shape)
     yield _gemms(factors[0], factors[1], result, memory)
     if result is not out:

@@ -1,6 +1,7 @@
 """Lay out a thread's memory for attention, and describe it as the records that `blocks.py` runs."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from opserve_kernels.backends.llvm import operands
 from opserve_kernels.backends.llvm.blocks import (
@@ -11,10 +12,20 @@ from opserve_kernels.backends.llvm.blocks import (
     ByRows,
     Part,
 )
+from opserve_kernels.backends.llvm.copying import ENDLESS
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.passes import IN_BLOCK, LOCAL
-from opserve_kernels.backends.llvm.product import CHAIN, WIDEST_PANEL
-from opserve_kernels.backends.llvm.product_tiles import TILE_COLUMNS, describe_product, even_parts
+from opserve_kernels.backends.llvm.product import CHAIN, WIDEST_PANEL, ProductTiles
+from opserve_kernels.backends.llvm.product_tiles import (
+    NO_PREFETCHING,
+    TILE_COLUMNS,
+    describe_product,
+    describe_right,
+    even_parts,
+    packed_panels,
+    plain_panels,
+    prefetching_for,
+)
 from opserve_kernels.backends.llvm.tiling import Local, Packer
 from opserve_kernels.compiler.memory import overwritten
 from opserve_kernels.compiler.tasks import Blocked, Pass, Tiled, reads_of, writes_of
@@ -71,10 +82,25 @@ def _product_in(part: Pass | Tiled | Product) -> Product | None:
 
 def _kept_bytes(task: Blocked, product: Product) -> int:
     """What a product keeps from block to block: its unfinished chains, or its right operand."""
-    *_, rows, columns = (
-        product.out if product.out.storage in task.summing else product.reads[1]
-    ).shape
-    return rows * _whole_panels(columns) * ITEM_BYTES[product.out.dtype]
+    kept = product.out if product.out.storage in task.summing else product.reads[1]
+    return kept.shape[-2] * _whole_panels(kept.shape[-1]) * ITEM_BYTES[kept.dtype]
+
+
+def _summing(packer: Packer, step: Product, chains: int) -> ProductTiles:
+    b, (rows, columns) = operands.strided(packer, step.reads[1]), step.out.shape[-2:]
+    panels = plain_panels(b, ENDLESS if operands.is_padded(packer, step.reads[1]) else 0)
+    right = describe_right(packer, step, b, panels, NO_PREFETCHING)
+    return describe_product(packer, step, (), (rows, _whole_panels(columns)), right, chains)
+
+
+def _by_rows(
+    packer: Packer, step: Product, epilogue: Sequence[Pass], packed: int, rows: int
+) -> ByRows:
+    b, panels = operands.packed(packer, LOCAL, packed, step.reads[1]), packed_panels(step)
+    source = operands.strided(packer, step.reads[1])
+    right = describe_right(packer, step, b, panels, prefetching_for(step, b, panels, rows))
+    tile = rows, min(_whole_panels(step.out.shape[-1]), TILE_COLUMNS)
+    return ByRows(describe_product(packer, step, epilogue, tile, right), source)
 
 
 def _part(
@@ -84,15 +110,9 @@ def _part(
     if not (product := _product_in(part)):
         local = part.locals if isinstance(part, Tiled) else ()
         return Part(PASSES, packer.tiles(passes, task.matrices * task.rows, local))
-    (rows, columns), right = product.out.shape[-2:], product.reads[1]
-    source, width = operands.strided(packer, right), _whole_panels(columns)
     if product.out.storage in task.summing:
-        record = describe_product(packer, product, (), source, (rows, width))
-        record.chains, record.prefetching.strips = kept, 0
-        return Part(SUMMING, record)
-    b = operands.packed(packer, LOCAL, kept, right)
-    record = describe_product(packer, product, passes, b, (block_rows, min(width, TILE_COLUMNS)))
-    return Part(BY_ROWS, ByRows(record, source))
+        return Part(SUMMING, _summing(packer, product, kept))
+    return Part(BY_ROWS, _by_rows(packer, product, passes, kept, block_rows))
 
 
 def block_tiles(packer: Packer, task: Blocked, threads: int) -> list[tuple[Blocks, int]]:

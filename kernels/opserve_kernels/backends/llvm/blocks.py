@@ -60,14 +60,15 @@ def _run_passes(thread: Thread, task: Tiles, rows: int) -> None:
 
 @inlined
 def _make_rows(thread: Thread, part: ByRows, matrix: int, first_row: int, rows: int) -> None:
-    task, width = part.product, part.source.panel_columns
+    task, grid, panels = part.product, part.product.grid, part.product.right.panels
     if thread.packed_matrix != matrix + 1:
         source = origin_of(thread, part.source, matrix)
-        for column in range(0, task.columns, width):
-            target = origin_of(thread, task.b, 0) + column // width * task.b.panel
-            columns = min(width, task.columns - column)
-            pack_panel(target, part.source, source, 0, task.terms, column, columns, task.item)
-    for column in range(0, task.columns, task.tile_columns):
+        target = origin_of(thread, task.right.matrices, 0)
+        for column in range(0, grid.columns, panels.columns):
+            columns = min(panels.columns, grid.columns - column)
+            pack_panel(target, task, part.source, source, 0, grid.terms, column, columns)
+            target += panels.stride
+    for column in range(0, grid.columns, grid.tile_columns):
         multiply_tile(thread, task, matrix, first_row, rows, column)
 
 
@@ -75,27 +76,27 @@ def _make_rows(thread: Thread, part: ByRows, matrix: int, first_row: int, rows: 
 def _add_rows(thread: Thread, task: ProductTiles, matrix: int, first: int, count: int) -> None:
     """The chain goes on from block to block. At its end it is added to the earlier chains' sum,
     which waits in the output, since another thread may have made it."""
-    out, end = task.out, first + count
-    sums, chains = thread.address + task.sums, thread.address + task.chains
-    ends_chain = end % CHAIN == 0 or end == task.terms
+    grid, left, out, end = task.grid, task.left, task.sums.out, first + count
+    sums, chains = thread.address + task.sums.place, thread.address + task.chains
+    ends_chain = end % CHAIN == 0 or end == grid.terms
     sweep = record_at(Sweep, thread.address + task.sweep)
-    sweep.a = origin_of(thread, task.a, matrix) + first * task.a.step
-    sweep.a_row, sweep.a_step, sweep.terms = task.a.row, task.a.step, count
+    sweep.a = origin_of(thread, left.matrices, matrix) + first * left.step
+    sweep.a_row, sweep.a_step, sweep.terms = left.row, left.step, count
     sweep.start, sweep.out = chains if first % CHAIN else 0, sums if ends_chain else chains
     sweep.earlier = sums if ends_chain and first >= CHAIN else 0
-    sweep.sums_row, sweep.out_row = task.sums_row, task.sums_row
-    thread.first_row, thread.rows = matrix * task.rows, task.rows
-    thread.first_column, thread.columns = 0, task.columns
+    sweep.sums_row, sweep.out_row = task.sums.row, task.sums.row
+    thread.first_row, thread.rows = matrix * grid.rows, grid.rows
+    thread.first_column, thread.columns = 0, grid.columns
     if ends_chain:
         aim_at_output(thread, task, matrix, 0)
     if sweep.earlier:
-        item, earlier = task.item, origin_of(thread, out, matrix)
+        item, earlier = out.item, origin_of(thread, out, matrix)
         copy_block(
-            sums, task.sums_row, item, earlier, out.row, out.step, task.rows, task.columns, item
+            sums, task.sums.row, item, earlier, out.row, out.step, grid.rows, grid.columns, item
         )
-    add_terms(thread, task, origin_of(thread, task.b, matrix), first)
-    if ends_chain and task.count:
-        run_call(thread, task.calls[0])
+    add_terms(thread, task, origin_of(thread, task.right.matrices, matrix), first)
+    if ends_chain and task.sums.passes:
+        run_call(thread, task.sums.calls[0])
 
 
 @native

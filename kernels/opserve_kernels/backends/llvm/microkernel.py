@@ -1,6 +1,6 @@
 """The inner loop of a matrix product: a few rows by a few vectors of sums, kept in registers.
 
-Each sum is one chain of fmas in order of k, so the vector width and the tile change no bit.
+Each sum is one chain of its terms in order of k, so the vector width and the tile change no bit.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from opserve_kernels.backends.llvm import bfloat16
 from opserve_kernels.backends.llvm.native import fields_of
-from opserve_kernels.backends.llvm.vectors import CACHE_LINE, TYPES, splat, transposed
-from opserve_kernels.dtypes import ITEM_BYTES, working_dtype
+from opserve_kernels.backends.llvm.vectors import CACHE_LINE, TYPES, transposed, vector_of
+from opserve_kernels.dtypes import ITEM_BYTES
+from opserve_kernels.ir.formats import Body, Format
 
 HEIGHTS = (6, 4, 2, 1)
 TALL = HEIGHTS[0]
@@ -21,7 +22,7 @@ WIDE = 4  # the vectors across the widest tile
 class Sweep:
     """Some terms of a panel of sums. Microkernels take it down the rows, a strip at a time."""
 
-    a: int  # the left operand, in the working type
+    a: int  # the left operand, in the dtype that the format's body takes
     a_row: int
     a_step: int
     b: int  # the right operand, as it is stored. Its rows are contiguous.
@@ -72,10 +73,10 @@ def _words(names: Sequence[str]) -> str:
     return ", ".join(f"i64 %{name}" for name in names)
 
 
-def _load_widened(name: str, dtype: str, lanes: int) -> list[str]:
+def _load_widened(name: str, dtype: str, wide: str, lanes: int) -> list[str]:
     """From NAME.at."""
     stored = f"<{lanes} x {TYPES[dtype]}>"
-    if dtype == working_dtype(dtype):
+    if dtype == wide:
         return [f"{name} = load {stored}, ptr {name}.at, align 1"]
     widening = bfloat16.widening(lanes).format(f"{name}.stored", v=name).splitlines()
     if dtype == "float16":
@@ -83,18 +84,14 @@ def _load_widened(name: str, dtype: str, lanes: int) -> list[str]:
     return [f"{name}.stored = load {stored}, ptr {name}.at, align 1", *widening]
 
 
-def _load_spread(name: str, element: str, lanes: int, row: str, index: str) -> list[str]:
+def _load_spread(name: str, dtype: str, terms: int, lanes: int) -> list[str]:
+    """The terms at NAME.at, in every lane."""
+    once, repeats = f"<{terms} x {TYPES[dtype]}>", vector_of("i32", [*range(terms)] * lanes)
     return [
-        f"{name}.at = getelementptr {element}, ptr {row}, i64 {index}",
-        f"{name}.alone = load {element}, ptr {name}.at, align 1",
-        *splat(name, element, f"{name}.alone", lanes),
+        f"{name}.once = load {once}, ptr {name}.at, align 1",
+        f"{name} = shufflevector {once} {name}.once, {once} poison, "
+        f"<{terms * lanes} x i32> {repeats}",
     ]
-
-
-def _fma(name: str, dtype: str, lanes: int, *arguments: str) -> str:
-    vector = f"<{lanes} x {TYPES[dtype]}>"
-    typed = ", ".join(f"{vector} {argument}" for argument in arguments)
-    return f"{name} = call {vector} @llvm.fma.v{lanes}f{8 * ITEM_BYTES[dtype]}({typed})"
 
 
 def _prefetch(address: str) -> str:
@@ -148,10 +145,12 @@ def _prefetches(height: int, width: int, panel_bytes: int) -> list[str]:
     return lines
 
 
-def _function(dtype: str, lanes: int, height: int, width: int) -> str:
-    working = working_dtype(dtype)
-    element, item = TYPES[working], ITEM_BYTES[working]
-    vector, stored = f"<{lanes} x {element}>", f"<{lanes} x {TYPES[dtype]}>"
+def _function(format: Format, body: Body, lanes: int, height: int, width: int) -> str:
+    item, terms = ITEM_BYTES[format.sum], format.terms
+    vector, stored = (
+        f"<{lanes} x {TYPES[format.sum]}>",
+        f"<{terms * lanes} x {TYPES[format.right]}>",
+    )
     cells = [(row, column, f"{row}.{column}") for row in range(height) for column in range(width)]
     resume: list[str] = []
     add: list[str] = []
@@ -179,13 +178,14 @@ def _function(dtype: str, lanes: int, height: int, width: int) -> str:
     for column in range(width):
         name = f"%b{column}"
         loop.append(f"{name}.at = getelementptr {stored}, ptr %panel, i64 {column}")
-        loop += _load_widened(name, dtype, lanes)
+        loop += _load_widened(name, format.right, body.operands, terms * lanes)
     for row, column, cell in cells:
         if column == 0:
-            loop.append(f"%a{row} = getelementptr i8, ptr %column, i64 %a{row}.by")
-            loop += _load_spread(f"%x{row}", element, lanes, f"%a{row}", "0")
-        loop.append(_fma(f"%new{cell}", working, lanes, f"%x{row}", f"%b{column}", f"%old{cell}"))
-    loop += _prefetches(height, width, width * lanes * ITEM_BYTES[dtype])
+            loop.append(f"%x{row}.at = getelementptr i8, ptr %column, i64 %a{row}.by")
+            loop += _load_spread(f"%x{row}", body.operands, terms, lanes)
+        names = {"new": f"%new{cell}", "old": f"%old{cell}", "a": f"%x{row}", "b": f"%b{column}"}
+        loop.append(body.text.format(**names, lanes=lanes, values=terms * lanes))
+    loop += _prefetches(height, width, width * terms * lanes * ITEM_BYTES[format.right])
     newline = "\n  "
     return f"""\
 define void @{name_of(height, width)}({_words(PARAMETERS)}) nounwind {{
@@ -202,10 +202,10 @@ loop:
   %panel = phi ptr [%b.p, %entry], [%b.p, %resume], [%panel.next, %loop]
   %line = phi ptr [%ahead.p, %entry], [%ahead.p, %resume], [%line.next, %loop]
   {newline.join(loop)}
-  %column.next = getelementptr i8, ptr %column, i64 %a_step
-  %panel.next = getelementptr i8, ptr %panel, i64 %b_row
-  %line.next = getelementptr i8, ptr %line, i64 %ahead_step
-  %k.next = add nuw i64 %k, 1
+  %column.next = getelementptr [{terms} x i8], ptr %column, i64 %a_step
+  %panel.next = getelementptr [{terms} x i8], ptr %panel, i64 %b_row
+  %line.next = getelementptr [{terms} x i8], ptr %line, i64 %ahead_step
+  %k.next = add nuw i64 %k, {terms}
   %more = icmp ne i64 %k.next, %terms
   br i1 %more, label %loop, label %finish
 finish:
@@ -221,30 +221,31 @@ store:
 """
 
 
-def _turning_function(dtype: str, lanes: int) -> str:
+def _turning_function(format: Format, body: Body, lanes: int) -> str:
     """One row times a vector's worth of columns that each lie contiguous, over whole vectors of
     terms. It transposes them in registers: for one row, packing them would cost more than the sums.
     """
-    working = working_dtype(dtype)
-    element, vector = TYPES[working], f"<{lanes} x {TYPES[working]}>"
-    loop = [f"%corner = getelementptr {TYPES[dtype]}, ptr %b.p, i64 %k"]
+    element, vector = TYPES[body.operands], f"<{lanes} x {TYPES[format.sum]}>"
+    loop = [f"%corner = getelementptr {TYPES[format.right]}, ptr %b.p, i64 %k"]
     for column in range(lanes):
         name, previous = f"%b1.{column}", f"%b1.{column - 1}.at" if column else "%corner"
         loop += [
             f"{name}.at = getelementptr i8, ptr {previous}, i64 {'%b_step' if column else 0}",
             f"{name}.ahead = getelementptr i8, ptr {name}.at, i64 %ahead",
             _prefetch(f"{name}.ahead"),
-            *_load_widened(name, dtype, lanes),
+            *_load_widened(name, format.right, body.operands, lanes),
         ]
     loop += [
         *transposed("%b", element, lanes),
         f"%terms.at = getelementptr {element}, ptr %a.p, i64 %k",
     ]
     for term in range(lanes):
-        loop += _load_spread(f"%x{term}", element, lanes, "%terms.at", str(term))
-        loop.append(
-            _fma(f"%sum{term + 1}", working, lanes, f"%x{term}", f"%b{lanes}.{term}", f"%sum{term}")
-        )
+        a, b, old, new = f"%x{term}", f"%b{lanes}.{term}", f"%sum{term}", f"%sum{term + 1}"
+        loop += [
+            f"{a}.at = getelementptr {element}, ptr %terms.at, i64 {term}",
+            *_load_spread(a, body.operands, 1, lanes),
+            body.text.format(new=new, old=old, a=a, b=b, lanes=lanes, values=lanes),
+        ]
     pointers = [f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("a", "b", "earlier", "out")]
     newline = "\n  "
     return f"""\
@@ -274,8 +275,8 @@ store:
 """
 
 
-def render_microkernels(dtype: str, registers: Registers) -> str:
-    lanes = registers.vector_bytes // ITEM_BYTES[working_dtype(dtype)]
+def render_microkernels(format: Format, body: Body, registers: Registers) -> str:
+    lanes = registers.vector_bytes // ITEM_BYTES[format.sum]
     shapes = ((height, width) for width in registers.widths for height in HEIGHTS)
-    tiles = (_function(dtype, lanes, *shape) for shape in shapes)
-    return "\n".join([*tiles, _turning_function(dtype, lanes)])
+    tiles = (_function(format, body, lanes, *shape) for shape in shapes)
+    return "\n".join([*tiles, _turning_function(format, body, lanes) if format.terms == 1 else ""])

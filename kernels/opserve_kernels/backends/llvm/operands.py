@@ -2,7 +2,7 @@
 
 import math
 
-from opserve_kernels.backends.llvm.copying import ENDLESS
+from opserve_kernels.backends.llvm.copying import Axes
 from opserve_kernels.backends.llvm.jit import host_registers
 from opserve_kernels.backends.llvm.product import Matrices
 from opserve_kernels.backends.llvm.tiling import Packer
@@ -10,17 +10,22 @@ from opserve_kernels.compiler.tasks import Access
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.tensor import Layout, Tensor, layout_of, split_layout
 
+_NO_AXES = Axes.of((), 0)
+ABSENT = Matrices(0, 0, 0, _NO_AXES, _NO_AXES, _NO_AXES, 0, 0, 0)
+
 
 def _matrices(
     packer: Packer, slot: int, offset: int, item: int, batch: Layout, down: Layout, along: Layout
 ) -> Matrices:
-    axes = [packer.axes(layout, item) for layout in (batch, down, along)]
+    by_batch, by_row, by_column = (packer.axes(layout, item) for layout in (batch, down, along))
     period = math.prod(size for size, _ in down[:-1])
-    row, step = (each.items[0].stride for each in axes[1:])
-    width = host_registers().panel_columns
-    return Matrices(
-        slot, offset, axes[0], axes[1], axes[2], period, row, step, width, width * step, 0
-    )
+    row, step = by_row.items[0].stride, by_column.items[0].stride
+    return Matrices(slot, offset, item, by_batch, by_row, by_column, period, row, step)
+
+
+def is_padded(packer: Packer, tensor: Tensor) -> bool:
+    """Whether its rows go on to a whole number of panels, as those of a block do."""
+    return tensor.storage in packer.locals and tensor.is_whole
 
 
 def strided(packer: Packer, tensor: Tensor) -> Matrices:
@@ -35,15 +40,13 @@ def strided(packer: Packer, tensor: Tensor) -> Matrices:
 
 
 def _in_block(packer: Packer, tensor: Tensor, slot: int, offset: int, pitch: int) -> Matrices:
-    """It is all of its storage, or the transpose of that. Its rows are padded to whole panels."""
+    """It is all of its storage, or the transpose of that."""
     (rows, columns), item = tensor.shape[-2:], ITEM_BYTES[tensor.dtype]
     if not tensor.is_whole:
         batch = ((1, columns * pitch),)
         return _matrices(packer, slot, offset, item, batch, ((rows, 1),), ((columns, pitch),))
     batch = ((1, rows * pitch),)
-    matrices = _matrices(packer, slot, offset, item, batch, ((rows, pitch),), ((columns, 1),))
-    matrices.ready_columns = ENDLESS
-    return matrices
+    return _matrices(packer, slot, offset, item, batch, ((rows, pitch),), ((columns, 1),))
 
 
 def unfolded(packer: Packer, source: Access, shape: tuple[int, ...]) -> Matrices:
@@ -61,6 +64,4 @@ def packed(packer: Packer, slot: int, offset: int, tensor: Tensor) -> Matrices:
     """One matrix of the tensor, laid out as `panels.py` says."""
     item, terms = ITEM_BYTES[tensor.dtype], tensor.shape[-2]
     width = host_registers().panel_columns
-    matrices = _matrices(packer, slot, offset, item, ((1, 0),), ((terms, width),), ((width, 1),))
-    matrices.panel, matrices.ready_columns = terms * width * item, ENDLESS
-    return matrices
+    return _matrices(packer, slot, offset, item, ((1, 0),), ((terms, width),), ((width, 1),))

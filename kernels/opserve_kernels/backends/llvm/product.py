@@ -4,7 +4,7 @@ A tile's sums gather in scratch memory, a chain of terms at a time. The last cha
 result, unless passes follow that do: the product's epilogue, or a copy that rounds or rearranges.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from opserve_kernels.backends.llvm.copying import Axes, copy_block, locate, run_length
 from opserve_kernels.backends.llvm.microkernel import Sweep
@@ -18,53 +18,42 @@ WIDEST_PANEL = 64  # in columns. Every CPU's panels divide it.
 RESIDENT = -3  # in place of a slot: the offset is the address of a packed weight
 
 
-@dataclass(slots=True)
-class Matrices:
+class Matrices(NamedTuple):
     """A batch of them. All strides are in bytes."""
 
     slot: int
     offset: int
+    item: int
     batch: Axes
     down: Axes  # only a convolution's windows have more than one axis down or along
     along: Axes
     period: int  # the rows after which `down` moves on by its last stride
     row: int  # the first stride of `down`
     step: int  # and of `along`
-    panel_columns: int
-    panel: int  # from one panel to the next
-    ready_columns: int  # microkernels read this many where they lie. The others are packed first.
 
 
-@dataclass(slots=True)
-class Strip:
+class Strip(NamedTuple):
     rows: int
     kernel: int
 
 
-@dataclass(slots=True)
-class Microkernels:
-    """Those of one width."""
-
+class Width(NamedTuple):
     columns: int
     strips: list[Strip]  # the tallest first
 
 
-@dataclass(slots=True)
-class Prefetching:
-    """How the strips of one panel share the work of fetching the next into the cache."""
+class Microkernels(NamedTuple):
+    """Those of one format."""
 
-    strips: int  # those that take part
-    step: int  # from term to term
-    jump: int  # from strip to strip
+    terms: int  # that they take at once
+    last: int  # the number of the narrowest, which is one vector across
+    widths: list[Width]
+    turning: int  # for a row or two times a transposed matrix
 
 
-@dataclass(slots=True)
-class ProductTiles:
-    a: Matrices
-    b: Matrices
-    out: Matrices
-    item: int
-    working_item: int
+class Grid(NamedTuple):
+    """The sizes of a product, and of its tiles."""
+
     rows: int
     columns: int
     terms: int
@@ -72,21 +61,62 @@ class ProductTiles:
     tile_columns: int
     row_blocks: int
     column_blocks: int
-    sweep_terms: int  # less than CHAIN if the right operand is streamed, a few long rows at a time
+
+
+class Left(NamedTuple):
+    matrices: Matrices
+    staged: int  # where a chain's terms are copied to, or 0 if microkernels read them in place
+    row: int  # the strides that microkernels read by
+    step: int
+    staging: list[KernelCall]  # the one call that copies them, if there is one
+
+
+class Panels(NamedTuple):
+    """How a right operand is taken, some columns at a time."""
+
+    columns: int
+    stride: int  # from one to the next
+    ready_columns: int  # microkernels read this many where they lie. The others are packed first.
+    sweep_terms: int  # less than CHAIN if it is streamed, a few long rows at a time
+    are_turned: bool
+
+
+class Prefetching(NamedTuple):
+    """How the strips of one panel share the work of fetching the next into the cache."""
+
+    strips: int  # those that take part
+    step: int  # from term to term
+    jump: int  # from strip to strip
+
+
+class Right(NamedTuple):
+    matrices: Matrices
+    panels: Panels
     prefetching: Prefetching
-    turning: int  # the microkernel for a row or two times a transposed matrix, or 0 for any other
-    widths: int
-    kernels: list[Microkernels]  # the widest first
-    sweep: int  # these are places in scratch memory
-    sums: int
-    sums_row: int
-    chains: int
-    panel: int
-    widened: int  # a chain's terms of a 16-bit left operand, or 0 for a wider one
-    widened_row: int
-    widening: list[KernelCall]  # the one call that fills it, if there is one
-    count: int
+    packed: int  # where a panel that is not ready goes
+
+
+class Sums(NamedTuple):
+    """A tile of them, and its way to the result."""
+
+    item: int
+    place: int
+    row: int
+    out: Matrices  # which microkernels write, if there are no passes
+    passes: int
     calls: list[KernelCall]
+
+
+class ProductTiles(NamedTuple):
+    """Every place in it is an offset in a thread's scratch memory."""
+
+    grid: Grid
+    kernels: Microkernels
+    left: Left
+    right: Right
+    sums: Sums
+    sweep: int
+    chains: int  # where unfinished chains wait, if a sweep takes less than a whole one
 
 
 @inlined
@@ -104,27 +134,30 @@ def origin_of(thread: Thread, matrices: Matrices, matrix: int) -> int:
 
 @native
 def pack_panel(
-    target: int, b: Matrices, origin: int, first_term: int, terms: int, first_column: int,
-    columns: int, item: int,
+    target: int, task: ProductTiles, b: Matrices, origin: int, first_term: int, terms: int,
+    first_column: int, columns: int,
 ) -> None:  # fmt: skip
-    """Copy part of a right operand to the contiguous rows of a panel."""
-    row, down, column = b.panel_columns * item, b.down.items[b.down.rank - 1].stride, 0
+    """Copy part of a right operand to a panel, laid out as `panels.py` says."""
+    item, group, column = b.item, task.kernels.terms, 0
+    row, step, period = task.right.panels.columns * item, group * item, group * b.period
+    down = group * b.down.items[b.down.rank - 1].stride
     while column < columns:
         width = min(columns - column, run_length(b.along, first_column + column))
         start = origin + locate(b.along, first_column + column)
-        for phase in range(min(b.period, terms)):
-            to = target + phase * row + column * item
+        for phase in range(min(period, terms)):
+            in_group = phase & (group - 1)
+            to = target + (phase - in_group) * row + in_group * item + column * step
             source = start + locate(b.down, first_term + phase)
-            rows = (terms - phase + b.period - 1) // b.period
-            copy_block(to, b.period * row, item, source, down, b.step, rows, width, item)
+            rows = (terms - phase + period - 1) // period
+            copy_block(to, period * row, step, source, down, b.step, rows, width, item)
         column += width
 
 
 @inlined
-def _narrowest(task: ProductTiles, columns: int) -> int:
+def narrowest(kernels: Microkernels, columns: int) -> int:
     """The number of the microkernels for some columns, which are no wider than those need."""
-    number = task.widths - 1
-    while number > 0 and task.kernels[number].columns < columns:
+    number = kernels.last
+    while number > 0 and kernels.widths[number].columns < columns:
         number -= 1
     return number
 
@@ -132,32 +165,34 @@ def _narrowest(task: ProductTiles, columns: int) -> int:
 @inlined
 def _sweep_panel(thread: Thread, task: ProductTiles, first: int, columns: int, ahead: int) -> None:
     """Take the panel that starts at a column of the tile down its rows, and fetch from `ahead`."""
-    address, fetching = thread.address + task.sweep, task.prefetching
+    address, fetching, kernels = thread.address + task.sweep, task.right.prefetching, task.kernels
     sweep, done, strips = record_at(Sweep, address), 0, 0
     while done < columns:
-        kernels, row, height = task.kernels[_narrowest(task, columns - done)], 0, 0
-        across = (first + done) * task.working_item
+        width, row, height = kernels.widths[narrowest(kernels, columns - done)], 0, 0
+        across = (first + done) * task.sums.item
         while row < thread.rows:
-            while kernels.strips[height].rows > thread.rows - row:
+            while width.strips[height].rows > thread.rows - row:
                 height += 1
             fetched = ahead + strips * fetching.jump if strips < fetching.strips else sweep.b
             step = fetching.step if strips < fetching.strips else 0
-            call(kernels.strips[height].kernel, address, row, across, fetched, step)
-            row, strips = row + kernels.strips[height].rows, strips + 1
-        done, sweep.b = done + kernels.columns, sweep.b + kernels.columns * task.item
+            call(width.strips[height].kernel, address, row, across, fetched, step)
+            row, strips = row + width.strips[height].rows, strips + 1
+        done += width.columns
+        sweep.b += width.columns * kernels.terms * task.right.matrices.item
 
 
 @inlined
 def _turn_columns(thread: Thread, task: ProductTiles, sweep: Sweep, corner: int) -> int:
     """Use the turning microkernel for as many of the tile's columns as it suits, and count them."""
-    lanes, first = task.kernels[task.widths - 1].columns, 0
-    while task.turning and sweep.terms % lanes == 0 and first + lanes <= thread.columns:
+    kernels, right, panels = task.kernels, task.right.matrices, task.right.panels
+    lanes, first = kernels.widths[kernels.last].columns, 0
+    while panels.are_turned and sweep.terms % lanes == 0 and first + lanes <= thread.columns:
         for row in range(thread.rows):
-            a, b = sweep.a + row * sweep.a_row, corner + first * task.b.step
-            across, ahead = first * task.working_item, CHAIN * task.item
+            a, b = sweep.a + row * sweep.a_row, corner + first * right.step
+            across, ahead = first * task.sums.item, CHAIN * right.item
             earlier = sweep.earlier + row * sweep.sums_row + across if sweep.earlier else 0
             out = sweep.out + row * sweep.out_row + across
-            call(task.turning, a, b, task.b.step, sweep.terms, earlier, out, ahead)
+            call(kernels.turning, a, b, right.step, sweep.terms, earlier, out, ahead)
         first += lanes
     return first
 
@@ -166,69 +201,70 @@ def _turn_columns(thread: Thread, task: ProductTiles, sweep: Sweep, corner: int)
 def add_terms(thread: Thread, task: ProductTiles, origin: int, first_term: int) -> None:
     """Some terms of every sum in the present tile. The thread's sweep must be filled in, apart from
     its right operand, whose matrix is at `origin`."""
-    sweep, b = record_at(Sweep, thread.address + task.sweep), task.b
-    width = b.panel_columns
-    corner = origin + first_term * b.row + thread.first_column // width * b.panel
+    sweep, b = record_at(Sweep, thread.address + task.sweep), task.right.matrices
+    panels, width = task.right.panels, task.right.panels.columns
+    corner = origin + first_term * b.row + thread.first_column // width * panels.stride
     for first in range(_turn_columns(thread, task, sweep, corner), thread.columns, width):
         column, columns = thread.first_column + first, min(width, thread.columns - first)
-        sweep.b, sweep.b_row = corner + first // width * b.panel, b.row
-        ahead = sweep.b + b.panel
-        if task.sweep_terms < CHAIN:
+        sweep.b, sweep.b_row = corner + first // width * panels.stride, b.row
+        ahead = sweep.b + panels.stride
+        if panels.sweep_terms < CHAIN:
             ahead = sweep.b + sweep.terms * b.row
         elif first + width >= thread.columns:  # the next is in the next chain, or the next tile
-            has_more = first_term + sweep.terms < task.terms
+            has_more = first_term + sweep.terms < task.grid.terms
             ahead = corner + sweep.terms * b.row if has_more else ahead - first_term * b.row
-        if column + columns > b.ready_columns:
-            sweep.b, sweep.b_row = thread.address + task.panel, width * task.item
-            pack_panel(sweep.b, b, origin, first_term, sweep.terms, column, columns, task.item)
+        if column + columns > panels.ready_columns:
+            sweep.b, sweep.b_row = thread.address + task.right.packed, width * b.item
+            pack_panel(sweep.b, task, b, origin, first_term, sweep.terms, column, columns)
         _sweep_panel(thread, task, first, columns, ahead)
 
 
 @inlined
 def aim_at_output(thread: Thread, task: ProductTiles, matrix: int, first_row: int) -> None:
     """Have the sweep that finishes the present tile write the result, if no pass will."""
-    if task.count == 0:
-        sweep = record_at(Sweep, thread.address + task.sweep)
-        corner = first_row * task.out.row + thread.first_column * task.item
-        sweep.out, sweep.out_row = origin_of(thread, task.out, matrix) + corner, task.out.row
+    if task.sums.passes == 0:
+        sweep, out = record_at(Sweep, thread.address + task.sweep), task.sums.out
+        corner = first_row * out.row + thread.first_column * out.item
+        sweep.out, sweep.out_row = origin_of(thread, out, matrix) + corner, out.row
 
 
 @native
 def multiply_tile(
     thread: Thread, task: ProductTiles, matrix: int, first_row: int, rows: int, first_column: int
 ) -> None:
-    thread.first_row, thread.rows = matrix * task.rows + first_row, rows
-    left = origin_of(thread, task.a, matrix) + first_row * task.a.row
-    right = origin_of(thread, task.b, matrix)
-    sums, chains = thread.address + task.sums, thread.address + task.chains
+    grid, left, sweep_terms = task.grid, task.left, task.right.panels.sweep_terms
+    thread.first_row, thread.rows = matrix * grid.rows + first_row, rows
+    a = origin_of(thread, left.matrices, matrix) + first_row * left.matrices.row
+    b = origin_of(thread, task.right.matrices, matrix)
+    sums, chains = thread.address + task.sums.place, thread.address + task.chains
     sweep = record_at(Sweep, thread.address + task.sweep)
-    sweep.sums_row, sweep.out_row = task.sums_row, task.sums_row
-    for first in range(0, task.terms, CHAIN):
-        length = min(CHAIN, task.terms - first)
-        sweep.a, sweep.a_row, sweep.a_step = left + first * task.a.step, task.a.row, task.a.step
-        if task.widened:
+    sweep.a_row, sweep.a_step = left.row, left.step
+    sweep.sums_row, sweep.out_row = task.sums.row, task.sums.row
+    for first in range(0, grid.terms, CHAIN):
+        length, sweep.a = min(CHAIN, grid.terms - first), a + first * left.step
+        if left.staged:
             thread.first_column, thread.columns = first, length
-            run_call(thread, task.widening[0])
-            sweep.a, sweep.a_row = thread.address + task.widened, task.widened_row
-            sweep.a_step = task.working_item
+            run_call(thread, left.staging[0])
+            sweep.a = thread.address + left.staged
         thread.first_column = first_column
-        thread.columns = min(task.tile_columns, task.columns - first_column)
-        for done in range(0, length, task.sweep_terms):
-            sweep.terms = min(task.sweep_terms, length - done)
+        thread.columns = min(grid.tile_columns, grid.columns - first_column)
+        for done in range(0, length, sweep_terms):
+            sweep.terms = min(sweep_terms, length - done)
             ends_chain = done + sweep.terms == length
             sweep.start, sweep.out = chains if done else 0, sums if ends_chain else chains
             sweep.earlier = sums if ends_chain and first else 0
-            if first + done + sweep.terms == task.terms:
+            if first + done + sweep.terms == grid.terms:
                 aim_at_output(thread, task, matrix, first_row)
-            add_terms(thread, task, right, first + done)
-            sweep.a += sweep.terms * sweep.a_step
-    for number in range(task.count):
-        run_call(thread, task.calls[number])
+            add_terms(thread, task, b, first + done)
+            sweep.a += sweep.terms * left.step
+    for number in range(task.sums.passes):
+        run_call(thread, task.sums.calls[number])
 
 
 @native
 def run_product(thread: Thread, task: ProductTiles, ticket: int) -> None:
-    block, across = ticket // task.column_blocks, ticket % task.column_blocks
-    matrix, first_row = block // task.row_blocks, block % task.row_blocks * task.tile_rows
-    rows = min(task.tile_rows, task.rows - first_row)
-    multiply_tile(thread, task, matrix, first_row, rows, across * task.tile_columns)
+    grid = task.grid
+    block, across = ticket // grid.column_blocks, ticket % grid.column_blocks
+    matrix, first_row = block // grid.row_blocks, block % grid.row_blocks * grid.tile_rows
+    rows = min(grid.tile_rows, grid.rows - first_row)
+    multiply_tile(thread, task, matrix, first_row, rows, across * grid.tile_columns)

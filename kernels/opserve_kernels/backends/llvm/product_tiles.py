@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 
 from opserve_kernels.backends.llvm import operands
-from opserve_kernels.backends.llvm.jit import Compiled, host_registers
+from opserve_kernels.backends.llvm.copying import ENDLESS
+from opserve_kernels.backends.llvm.jit import Compiled, host_features, host_registers
 from opserve_kernels.backends.llvm.microkernel import (
     HEIGHTS,
     TALL,
-    Registers,
     Sweep,
     name_of,
     render_microkernels,
@@ -19,16 +19,23 @@ from opserve_kernels.backends.llvm.product import (
     CHAIN,
     RESIDENT,
     WIDEST_PANEL,
+    Grid,
+    Left,
     Matrices,
     Microkernels,
+    Panels,
     Prefetching,
     ProductTiles,
+    Right,
     Strip,
+    Sums,
+    Width,
 )
 from opserve_kernels.backends.llvm.tiling import Packer, compile_kernel, whole_vectors
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.compiler.tasks import Access, Pass, Tiled
-from opserve_kernels.dtypes import HALVES, ITEM_BYTES, working_dtype
+from opserve_kernels.dtypes import ITEM_BYTES
+from opserve_kernels.ir.formats import Body, Format
 from opserve_kernels.ir.formula.kernel import conversion, trace
 from opserve_kernels.ir.steps import Product
 from opserve_kernels.ir.tensor import Storage
@@ -43,17 +50,28 @@ SHARED_FLOPS = 1e6  # a smaller tile is not worth a thread
 FLOPS_PER_NANOSECOND = 80
 
 Tile = tuple[int, int]  # its rows and columns
+NO_PREFETCHING = Prefetching(0, 0, 0)
+
+_compiled = functools.cache(Compiled)  # formats that differ only in the left operand share theirs
 
 
 @functools.cache
-def compile_microkernels(dtype: str, registers: Registers) -> tuple[Compiled, list[Microkernels]]:
-    compile_kernel(trace(conversion(working_dtype(dtype), dtype)))  # which some shapes need
-    code = Compiled(render_microkernels(dtype, registers))
-    lanes = registers.vector_bytes // ITEM_BYTES[working_dtype(dtype)]
-    return code, [
-        Microkernels(width * lanes, [Strip(h, code.address(name_of(h, width))) for h in HEIGHTS])
+def _body(format: Format) -> Body:
+    features = set(host_features().split(","))
+    return next(body for body in format.bodies if body.features <= features)
+
+
+@functools.cache
+def compile_microkernels(format: Format) -> Microkernels:
+    compile_kernel(trace(conversion(format.sum, format.result)))  # which some shapes need
+    registers = host_registers()
+    code = _compiled(render_microkernels(format, _body(format), registers))
+    lanes = registers.vector_bytes // ITEM_BYTES[format.sum]
+    widths = [
+        Width(width * lanes, [Strip(h, code.address(name_of(h, width))) for h in HEIGHTS])
         for width in registers.widths
     ]
+    return Microkernels(format.terms, len(widths) - 1, widths, code.address("turning"))
 
 
 def product_nanoseconds(step: Product) -> float:
@@ -81,16 +99,18 @@ def _tile_shape(step: Product, most: Tile, threads: int) -> Tile:
         down, across = (down, across + 1) if width > WIDEST_PANEL else (down + 1, across)
 
 
-def _prefetching(b: Matrices, item: int, terms: int, rows: int, kernel_columns: int) -> Prefetching:
-    row_bytes = b.panel_columns * item
+def prefetching_for(step: Product, b: Matrices, panels: Panels, rows: int) -> Prefetching:
+    """For tiles of so many rows."""
+    item, kernel_columns = b.item, compile_microkernels(step.format).widths[0].columns
+    row_bytes, chain = panels.columns * item, min(step.reads[0].shape[-1], CHAIN)
     if b.period > 1 or b.along.rank > 1:  # windows overlap, so they are in the cache already
-        return Prefetching(0, 0, 0)
+        return NO_PREFETCHING
     if b.step != item:  # each strip fetches one column
-        return Prefetching(b.panel_columns * (b.row == item), item, b.step)
+        return Prefetching(panels.columns * (b.row == item), item, b.step)
     if b.row == row_bytes:  # a packed panel is contiguous, and each strip fetches a part of it
-        strips = -(-rows // TALL) * (b.panel_columns // kernel_columns)
-        step = -(-row_bytes // strips)
-        return Prefetching(strips, step, step * min(terms, CHAIN))
+        strips = -(-rows // TALL) * (panels.columns // kernel_columns)
+        share = -(-row_bytes // strips)
+        return Prefetching(strips, share, share * chain)
     jump = max(CACHE_LINE, min(kernel_columns * item, 2 * CACHE_LINE))
     return Prefetching(row_bytes // jump + 1, b.row, jump)
 
@@ -103,89 +123,113 @@ def _scratch_only(dtype: str, size: int) -> Access:
     return Access(Storage(0, dtype, size), 0, ((size, 1),))
 
 
-def _place_sums(
-    packer: Packer, step: Product, epilogue: Sequence[Pass], tile: Tile
-) -> tuple[int, list[Pass]]:
-    """Where the sums gather, and the passes that take them from there."""
-    out, working = step.out, working_dtype(step.out.dtype)
-    if epilogue and out.dtype == working:
-        return packer.add_local(out.storage, *tile), list(epilogue)
-    unrounded = _scratch_only(working, out.size)
+def _is_staged(format: Format) -> bool:
+    """Whether the left operand is copied first, to convert it or to put its terms side by side."""
+    return format.left != _body(format).operands or format.terms > 1
+
+
+def _left(packer: Packer, step: Product, a: Matrices, rows: int) -> Left:
+    if not _is_staged(step.format):
+        return Left(a, 0, a.row, a.step, [])
+    left, dtype = step.reads[0], _body(step.format).operands
+    staged, chain = _scratch_only(dtype, left.size), min(whole_vectors(left.shape[-1]), CHAIN)
+    pitch = chain + 16  # so that the rows fall in different sets of the cache
+    place = packer.add_local(staged.storage, rows, pitch)
+    copy = packer.call(_copy(Access.of(left), staged, left.size), left.shape[-1], (rows, chain))
+    return Left(a, place, pitch * ITEM_BYTES[dtype], ITEM_BYTES[dtype], [copy])
+
+
+def _is_written_directly(packer: Packer, step: Product, out: Matrices) -> bool:
+    """Microkernels write whole vectors of sums, so those must fit the result's rows."""
+    widths = [width.columns for width in compile_microkernels(step.format).widths]
+    fits = operands.is_padded(packer, step.out) or step.out.shape[-1] % widths[0] in [0, *widths]
+    return fits and step.format.result == step.format.sum and out.step == out.item
+
+
+def _sums(packer: Packer, step: Product, epilogue: Sequence[Pass], tile: Tile) -> Sums:
+    result, item = step.out, ITEM_BYTES[step.format.sum]
+    out = operands.ABSENT if epilogue else operands.strided(packer, result)
+    passes = list(epilogue)
     if epilogue:
-        packer.add_local(out.storage, *tile)
-    passes = [_copy(unrounded, Access.of(out), out.size), *epilogue]
-    return packer.add_local(unrounded.storage, *tile), passes
+        place = packer.add_local(result.storage, *tile)
+    if not epilogue and _is_written_directly(packer, step, out):
+        place = packer.reserve(math.prod(tile) * item)
+    elif not epilogue or step.format.result != step.format.sum:
+        unrounded = _scratch_only(step.format.sum, result.size)
+        place = packer.add_local(unrounded.storage, *tile)
+        passes.insert(0, _copy(unrounded, Access.of(result), result.size))
+    calls = [packer.call(task, result.shape[-1], tile) for task in passes]
+    return Sums(item, place, tile[1] * item, out, len(calls), calls)
 
 
 def describe_product(
-    packer: Packer, step: Product, epilogue: Sequence[Pass], b: Matrices, tile: Tile
+    packer: Packer,
+    step: Product,
+    epilogue: Sequence[Pass],
+    tile: Tile,
+    right: Right,
+    chains: int = 0,
 ) -> ProductTiles:
-    """One that reads its left operand where it lies, and takes a whole chain at a time."""
     (rows, columns), terms = step.out.shape[-2:], step.reads[0].shape[-1]
-    item, working_item = ITEM_BYTES[step.out.dtype], ITEM_BYTES[working_dtype(step.out.dtype)]
-    _, kernels = compile_microkernels(step.out.dtype, host_registers())
-    a = operands.strided(packer, step.reads[0])
-    out = a if epilogue else operands.strided(packer, step.out)  # an epilogue leaves it unused
-    # Microkernels write whole vectors of the working type, so those must fit the result's rows.
-    fits = out.ready_columns or columns % kernels[0].columns in [0, *(k.columns for k in kernels)]
-    if not epilogue and fits and out.step == item == working_item:
-        sums, passes = packer.reserve(math.prod(tile) * item), list[Pass]()
-    else:
-        sums, passes = _place_sums(packer, step, epilogue, tile)
-    sweep = packer.reserve(WORD * len(fields_of(Sweep)))
-    panel = packer.reserve(min(terms, CHAIN) * b.panel_columns * item)
-    calls = [packer.call(task, columns, tile) for task in passes]
-    return ProductTiles(
-        a=a, b=b, out=out, item=item, working_item=working_item,
-        rows=rows, columns=columns, terms=terms, tile_rows=tile[0], tile_columns=tile[1],
-        row_blocks=-(-rows // tile[0]), column_blocks=-(-columns // tile[1]), sweep_terms=CHAIN,
-        prefetching=_prefetching(b, item, terms, tile[0], kernels[0].columns), turning=0,
-        widths=len(kernels), kernels=kernels,
-        sweep=sweep, sums=sums, sums_row=tile[1] * working_item, chains=0, panel=panel,
-        widened=0, widened_row=0, widening=[], count=len(calls), calls=calls,
-    )  # fmt: skip
+    assert terms % step.format.terms == 0
+    grid = Grid(rows, columns, terms, *tile, -(-rows // tile[0]), -(-columns // tile[1]))
+    a, sweep = operands.strided(packer, step.reads[0]), packer.reserve(WORD * len(fields_of(Sweep)))
+    sums = _sums(packer, step, epilogue, tile)
+    # The rest of the memory is needed only before the epilogue, which may stage its arrays there.
+    if right.panels.sweep_terms < CHAIN:
+        chains = packer.reserve(tile[0] * sums.row)
+    left = _left(packer, step, a, tile[0])
+    return ProductTiles(grid, compile_microkernels(step.format), left, right, sums, sweep, chains)
 
 
-def _widen_left(packer: Packer, step: Product, record: ProductTiles) -> None:
-    """Have each chain's terms converted to plain rows of the working type."""
-    left, chain = step.reads[0], min(whole_vectors(record.terms), CHAIN)
-    wide = _scratch_only(working_dtype(left.dtype), left.size)
-    pitch = chain + 16  # so that the rows fall in different sets of the cache
-    record.widened = packer.add_local(wide.storage, record.tile_rows, pitch)
-    record.widened_row = pitch * record.working_item
-    copy = _copy(Access.of(left), wide, left.size)
-    record.widening = [packer.call(copy, record.terms, (record.tile_rows, chain))]
+def describe_right(
+    packer: Packer, step: Product, b: Matrices, panels: Panels, prefetching: Prefetching
+) -> Right:
+    chain = min(step.reads[0].shape[-1], CHAIN)
+    return Right(b, panels, prefetching, packer.reserve(chain * panels.columns * b.item))
+
+
+def packed_panels(step: Product) -> Panels:
+    """Those of a right operand that has been packed whole."""
+    width, right = host_registers().panel_columns, step.reads[1]
+    return Panels(width, right.shape[-2] * width * ITEM_BYTES[right.dtype], ENDLESS, CHAIN, False)
+
+
+def plain_panels(b: Matrices, ready_columns: int = 0, *, are_turned: bool = False) -> Panels:
+    width = host_registers().panel_columns
+    return Panels(width, width * b.step, ready_columns, CHAIN, are_turned)
+
+
+def _path(packer: Packer, task: Tiled, step: Product) -> tuple[Matrices, Panels, int]:
+    """How the right operand is read, and the most columns in a tile. Each way lists all that it
+    needs, and the last needs nothing."""
+    (left, right), (rows, columns) = step.reads, step.out.shape[-2:]
+    if task.unfolding:
+        b = operands.unfolded(packer, task.unfolding.sources[0], right.shape)
+        return b, plain_panels(b), TILE_COLUMNS
+    if address := packer.packed_weights.get(step.out):
+        return operands.packed(packer, RESIDENT, address, right), packed_panels(step), TILE_COLUMNS
+    b = operands.strided(packer, right)
+    needs_no_packing = step.format.terms == 1
+    if needs_no_packing and rows <= TALL and b.step == b.item:
+        # Wider panels take fewer turns of the loop. A last one that is not whole is packed.
+        ready = columns - columns % WIDEST_PANEL
+        terms = STREAMED_TERMS if rows > FEW_ROWS else STREAMED_TERMS // 2
+        return b, Panels(WIDEST_PANEL, WIDEST_PANEL * b.item, ready, terms, False), STREAMED_COLUMNS
+    # The turning microkernel reads each row's and each column's terms as neighbours.
+    has_plain_rows = _is_staged(step.format) or left.shape[-1] == 1 or left.strides[-1] == 1
+    if needs_no_packing and has_plain_rows and rows <= FEW_ROWS and b.row == b.item:
+        return b, plain_panels(b, are_turned=True), WIDEST_PANEL
+    return b, plain_panels(b), TILE_COLUMNS
 
 
 def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTiles, int]:
     """The record of a product that is a task of its own, and its number of tiles."""
     step = task.product
     assert step is not None
-    right, (*batch, rows, columns) = step.reads[1], step.out.shape
-    item = ITEM_BYTES[right.dtype]
-    if task.unfolding:
-        b = operands.unfolded(packer, task.unfolding.sources[0], right.shape)
-    elif address := packer.packed_weights.get(right):
-        b = operands.packed(packer, RESIDENT, address, right)
-    else:
-        b = operands.strided(packer, right)
-    is_plain = not (task.unfolding or b.ready_columns)
-    is_streamed = is_plain and rows <= TALL and b.step == item
-    # The turning microkernel reads a row's terms as neighbours, which widening always makes them.
-    has_plain_rows = right.dtype in HALVES or operands.strided(packer, step.reads[0]).step == item
-    is_turned = is_plain and has_plain_rows and rows <= FEW_ROWS and b.row == item != b.step
-    if is_streamed:  # it is not packed, and wider panels take fewer turns of the loop
-        b.panel_columns, b.panel = WIDEST_PANEL, WIDEST_PANEL * item
-    widest = STREAMED_COLUMNS if is_streamed else WIDEST_PANEL if is_turned else TILE_COLUMNS
-    tile = _tile_shape(step, (TILE_ROWS, widest), threads)
-    record = describe_product(packer, step, task.passes, b, tile)
-    # The rest of the memory is needed only before the epilogue, which may stage its arrays there.
-    if is_streamed:
-        b.ready_columns = columns - columns % WIDEST_PANEL
-        record.sweep_terms = STREAMED_TERMS if rows > FEW_ROWS else STREAMED_TERMS // 2
-        record.chains = packer.reserve(tile[0] * record.sums_row)
-    if is_turned:
-        record.turning = compile_microkernels(right.dtype, host_registers())[0].address("turning")
-    if right.dtype in HALVES:
-        _widen_left(packer, step, record)
-    return record, math.prod(batch) * record.row_blocks * record.column_blocks
+    b, panels, most_columns = _path(packer, task, step)
+    tile = _tile_shape(step, (TILE_ROWS, most_columns), threads)
+    right = describe_right(packer, step, b, panels, prefetching_for(step, b, panels, tile[0]))
+    record = describe_product(packer, step, task.passes, tile, right)
+    blocks = record.grid.row_blocks * record.grid.column_blocks
+    return record, math.prod(step.out.shape[:-2]) * blocks

@@ -77,7 +77,7 @@ class Packer:
     ) -> None:
         self.places = places
         self._overwrites = overwrites
-        self.packed_weights = packed_weights  # the address of each right operand that is one
+        self.packed_weights = packed_weights  # by a product's result, its right operand's address
         self.parameters: list[Parameter] = []
         self._code = code  # which must outlive the records
         self.scratch_bytes = _SCRATCH_START

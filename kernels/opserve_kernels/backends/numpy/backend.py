@@ -14,7 +14,7 @@ from opserve_kernels.backends.numpy.attend import run_attend
 from opserve_kernels.backends.numpy.passes import BLOCK, run_pass
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.compiler.tasks import Access, Pass, Task, raise_if_failed
-from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray, Shape, working_dtype
+from opserve_kernels.dtypes import ITEM_BYTES, NUMPY_DTYPES, HostArray, Shape
 from opserve_kernels.ir.attending import QUERY_BLOCK
 from opserve_kernels.ir.formula.kernel import stored_dtype
 from opserve_kernels.ir.steps import Attend, Check, Gather, Product, Scatter, TopK, WriteRows
@@ -49,8 +49,10 @@ def _cells(shape: Shape, terms: int) -> Iterator[Cell]:
     return ((box[:-2], box[-2], box[-1]) for box in _boxes(shape, room, (SIDE, SIDE)))
 
 
-def _multiply(a: HostArray, b: HostArray, out: HostArray, threads: int) -> Iterator[None]:
-    working, cells = working_dtype(out.dtype.name), _cells(out.shape, a.shape[-1])
+def _multiply(
+    a: HostArray, b: HostArray, out: HostArray, working: str, threads: int
+) -> Iterator[None]:
+    cells = _cells(out.shape, a.shape[-1])
 
     def multiply_cell(cell: Cell) -> None:
         batch, rows, columns = cell
@@ -99,9 +101,9 @@ def _temporary_bytes(task: Task) -> int:
     match task:
         case Pass():
             return 64 * 8 * min(task.size, BLOCK)
-        case Product(out, operands):
+        case Product(out, operands, format):
             copied = sum(min(operand.size, SIDE * TERMS) for operand in operands)
-            return (copied + 2 * min(out.size, SIDE**2)) * ITEM_BYTES[working_dtype(out.dtype)]
+            return (copied + 2 * min(out.size, SIDE**2)) * ITEM_BYTES[format.sum]
         case Attend(attention=attention):  # a dozen 64-bit arrays of scores, and keys and values
             scores = 12 * min(QUERY_BLOCK, attention.query.shape[1])
             sizes = attention.key.shape[3] + attention.value.shape[3]
@@ -168,8 +170,9 @@ class NumpyExecutable(Executable):
                 ]
                 totals = [view(total, 0, (total.size,), (1,)) for total in task.totals]
                 yield from run_pass(task, given, list(map(of_access, task.results)), totals)
-            case Product(out, (a, b)):
-                yield from _multiply(of_tensor(a), of_tensor(b), of_tensor(out), self.threads)
+            case Product(out, (a, b), format):
+                arrays = of_tensor(a), of_tensor(b), of_tensor(out)
+                yield from _multiply(*arrays, format.sum, self.threads)
             case Attend():
                 yield from run_attend(task, of_tensor, attrs)
             case Gather(out, (source, index)):

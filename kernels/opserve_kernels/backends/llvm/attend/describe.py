@@ -14,12 +14,11 @@ from opserve_kernels.backends.llvm.attend.records import (
     Formula,
     Formulas,
     Heads,
-    Kernels,
     Tile,
 )
 from opserve_kernels.backends.llvm.attend.tickets import run_attend
 from opserve_kernels.backends.llvm.copying import ENDLESS
-from opserve_kernels.backends.llvm.jit import Compiled, host_registers
+from opserve_kernels.backends.llvm.jit import Compiled
 from opserve_kernels.backends.llvm.microkernel import TALL, Sweep
 from opserve_kernels.backends.llvm.native import WORD, fields_of, translate
 from opserve_kernels.backends.llvm.product import WIDEST_PANEL
@@ -29,6 +28,7 @@ from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir import attending
 from opserve_kernels.ir.attending import KEY_BLOCK, QUERY_BLOCK, Gives, HeadAxes
+from opserve_kernels.ir.formats import FORMATS
 from opserve_kernels.ir.formula.expr import Expr, fma
 from opserve_kernels.ir.formula.kernel import LANES, Kernel, Operand, Reducer, Reduction, Stage
 from opserve_kernels.ir.parameter import Parameter
@@ -143,11 +143,6 @@ def _heads(packer: Packer, tensor: Tensor | None, axes: HeadAxes) -> Heads:
     return Heads(slot, start + tensor.offset * item, item, tensor.shape[-1], *strides)
 
 
-def _kernels(dtype: str) -> Kernels:
-    code, widths = compile_microkernels(dtype, host_registers())
-    return Kernels(len(widths), widths, code.address("turning"))
-
-
 def _ticket_shape(step: Attend, threads: int) -> tuple[int, int]:
     """The rows and heads of the result in a ticket. They change no bit."""
     batch, rows, heads, _ = step.out.shape
@@ -195,7 +190,8 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
         longest=sequences.longest, page_rows=sequences.page_rows or ENDLESS,
         before=before, after=after,
         ticket_rows=ticket_rows, ticket_heads=ticket_heads, row_tickets=row_tickets,
-        stored=_kernels(key.dtype), working=_kernels(dtype), formulas=Formulas(*formulas),
+        stored=compile_microkernels(FORMATS[dtype, key.dtype, dtype]),
+        working=compile_microkernels(FORMATS[dtype, dtype, dtype]), formulas=Formulas(*formulas),
         tile=tile, sweep=sweep, buffers=buffers, places=list(map(packer.reserve, buffer_bytes)),
         sums_row=sums_row, scores_row=scores_row,
     )  # fmt: skip

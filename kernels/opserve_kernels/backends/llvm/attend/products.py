@@ -1,10 +1,11 @@
 """The matrix products of one tile of attention."""
 
-from opserve_kernels.backends.llvm.attend.records import ABSENT, Heads, Kernels, Tile, element_at
+from opserve_kernels.backends.llvm.attend.records import ABSENT, Heads, Tile, element_at
 from opserve_kernels.backends.llvm.copying import copy_block
 from opserve_kernels.backends.llvm.machine import load_int64
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.native import call, inlined, native
+from opserve_kernels.backends.llvm.product import Microkernels, narrowest
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.ir.attending import KEY_BLOCK
 
@@ -45,13 +46,10 @@ def _pack(
 
 @native
 def _sweep(
-    tile: Tile, kernels: Kernels, rows: int, first: int, columns: int, ahead: int, step: int
+    tile: Tile, kernels: Microkernels, rows: int, first: int, columns: int, ahead: int, step: int
 ) -> None:
     """One panel of a product, which starts at the column `first`. It fetches from `ahead`."""
-    number, height, row = kernels.count - 1, 0, 0
-    while number > 0 and kernels.widths[number].columns < columns:
-        number -= 1
-    strips = kernels.widths[number].strips
+    strips, height, row = kernels.widths[narrowest(kernels, columns)].strips, 0, 0
     while row < rows:
         while strips[height].rows > rows - row:
             height += 1
@@ -70,9 +68,9 @@ def load_rows(tile: Tile, tensor: Heads, buffer: int) -> None:
 
 
 @inlined
-def _has_whole_vectors(kernels: Kernels, tensor: Heads) -> bool:
+def _has_whole_vectors(kernels: Microkernels, tensor: Heads) -> bool:
     """Whether a microkernel can read its rows where they lie, and stay inside them."""
-    lanes = kernels.widths[kernels.count - 1].columns
+    lanes = kernels.widths[kernels.last].columns
     return tensor.step == tensor.item and tensor.size % lanes == 0
 
 
@@ -81,7 +79,7 @@ def _turn(tile: Tile, left: int, right: Heads, out: int, position: int) -> None:
     """A panel of scores for a row or two, without packing it. Their values are fetched too."""
     task, kernels, source = tile.task, tile.task.stored, _key_at(tile, right, position)
     ahead = _key_at(tile, task.value, position) - source
-    for key in range(0, kernels.widths[0].columns, kernels.widths[kernels.count - 1].columns):
+    for key in range(0, kernels.widths[0].columns, kernels.widths[kernels.last].columns):
         for row in range(tile.heads * tile.queries):
             a, to = left + row * task.sums_row, out + row * task.scores_row + key * task.item
             call(kernels.turning, a, source + key * right.row, right.row, right.size, 0, to, ahead)

@@ -42,15 +42,6 @@ class Formulas:
 
 
 @dataclass(slots=True)
-class Kernels:
-    """The microkernels for one dtype of right operand."""
-
-    count: int
-    widths: list[Microkernels]  # the widest first
-    turning: int
-
-
-@dataclass(slots=True)
 class Attending:
     code: int  # the address of `run_attend`, which is compiled only once it is needed
     gives: int
@@ -81,8 +72,8 @@ class Attending:
     ticket_rows: int
     ticket_heads: int
     row_tickets: int
-    stored: Kernels  # for keys and values
-    working: Kernels
+    stored: Microkernels  # for keys and values
+    working: Microkernels
     formulas: Formulas
     tile: int  # these are places in scratch memory
     sweep: int
