@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opserve.worker.environment import WORKER_ENVIRONMENT
+from opserve.protocol.environment import WORKER_ENVIRONMENT
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_BIN = ROOT / ".venv-peers/bin"

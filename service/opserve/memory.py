@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve.problems import ProblemError, too_large
+from opserve.protocol.link import Place
 from opserve.quota import Quota
 from opserve.settings import Settings
-from opserve.worker.link import Place
 from opserve_client.wire.message import Array, Memory
 from opserve_kernels.dtypes import DTYPE_NAMES, address_of
 

@@ -13,17 +13,16 @@ from opserve.pool.base import Pool
 from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError, invalid
+from opserve.protocol import ids, jobs
+from opserve.state.saved_workspaces import MovedError
+from opserve.state.workspace_records import Record
 from opserve.store.reassign import reassign_ops
 from opserve.store.records import Ledger, Owned
 from opserve.store.store import Store
 from opserve.teams import Team, Teams, owner_named
-from opserve.worker import jobs
-from opserve.workspaces import ids
 from opserve.workspaces.homes import Homes, on_disk
 from opserve.workspaces.listing import Found, find_all
 from opserve.workspaces.opened import MOST_MOVES
-from opserve.workspaces.records import Record
-from opserve.workspaces.saved import MovedError
 from opserve_kernels.errors import quote
 
 logger = logging.getLogger(__name__)

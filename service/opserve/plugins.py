@@ -13,8 +13,8 @@ import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from opserve.calls.envelopes import OpFields, is_v2_parameter
 from opserve.problems import StartError
+from opserve.schema.envelopes import OpFields, is_v2_parameter
 from opserve_kernels.errors import quote
 from opserve_kernels.ir.formula.derivative import primitives_with_gradients
 from opserve_kernels.ir.formula.terms import as_formula

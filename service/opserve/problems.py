@@ -72,6 +72,10 @@ def too_large(
     return ProblemError("too_large", f"{subject}: {expected}, got {got}")
 
 
+class CommandError(Exception):
+    """A command cannot do what it was asked. The message is one line for its user."""
+
+
 class StartError(Exception):
     """The service cannot start. The message says why, in one line."""
 

@@ -18,7 +18,7 @@ from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.problems import StartError
 from opserve.settings import MOST_DESCRIPTORS, Settings, is_loopback
-from opserve.store import privacy
+from opserve.state import privacy
 from opserve.teams import Teams
 from opserve.tidying import keep_tidy
 from opserve.version import VERSION

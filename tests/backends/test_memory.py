@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from opserve.problems import ProblemError
+from opserve.protocol.jobs import Uses, pack_structure
 from opserve.worker import executables
-from opserve.worker.jobs import Uses, pack_structure
 from opserve_kernels import OpError
 from opserve_kernels.backends import base, open_backend
 from opserve_kernels.backends.llvm import tiling

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opserve.calls.turns import Turns
 from opserve.pool.health import Backoff
+from opserve.protocol.jobs import Run
+from opserve.turns import Turns
 from opserve.worker.budget import MemoryBudget
 from opserve.worker.fair_queue import FairQueue
-from opserve.worker.jobs import Run
 from opserve.worker.tasks import Task
 
 

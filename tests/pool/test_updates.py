@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from opserve.worker.jobs import Identity
+from opserve.protocol.jobs import Identity
 from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_client import Client, Graph, InvalidRequestError
 from opserve_kernels.dtypes import spec_of

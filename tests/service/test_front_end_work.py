@@ -10,8 +10,8 @@ from opserve.memory import SMALLEST_BUFFER, Arena, SharedMemory
 from opserve.offload import run_work
 from opserve.pool.handle import WINDOW, WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
+from opserve.protocol.jobs import Answer, Tally
 from opserve.settings import Settings
-from opserve.worker.jobs import Answer, Tally
 from opserve_client.wire import json_codec
 
 

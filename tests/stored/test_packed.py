@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.store.packed import PackedWeights, limit
+from opserve.state.packed import PackedWeights, limit
 from opserve_client import Client, Graph
 from opserve_kernels import run
 from opserve_kernels.backends.panels import Packing, Resident

@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 
 from bench import crashes
-from opserve.workspaces.saved import SavedWorkspaces
+from opserve.state.saved_workspaces import SavedWorkspaces
 from opserve_client import Client, OpserveError, WorkspaceGoneError
 from tests.stored.faults import StateFaults
 from tests.stored.support import outputs_of

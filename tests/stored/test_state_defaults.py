@@ -16,7 +16,7 @@ import pytest
 
 from bench.private_cluster import free_port
 from opserve.settings import Settings
-from opserve.store.privacy import make_private
+from opserve.state.privacy import make_private
 from opserve_client import Client, UnavailableError
 from tests.service.test_shutdown import has_ended
 from tests.stored.support import X, call, dense, dense_graph, outputs_of, store

@@ -17,8 +17,8 @@ import pytest
 import safetensors.numpy
 
 from opserve.problems import StartError
+from opserve.state.folder import StateFolder
 from opserve.store.shelf import Shelf
-from opserve.store.state import StateFolder
 from opserve_kernels.ops.registry import builtin_ops
 from tests.ops import philox
 from tests.stored.support import (

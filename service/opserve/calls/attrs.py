@@ -4,19 +4,9 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opserve.schema.nodes import if_seed_is_drawn
 from opserve_kernels.graph.model import Graph
-from opserve_kernels.ops.attrs import Attrs, ModelAttrs, RandomAttrs
-
-
-def if_seed_is_drawn(op: str, attrs: Attrs) -> RandomAttrs | None:
-    """The attributes, if the service must choose a random seed for this node.
-
-    A gradient op accepts `fix_seed` as its forward op does, but never gets a new seed. A stored op
-    gets one even if its name ends in `_grad`.
-    """
-    if not (attrs.has_drawn_seed and isinstance(attrs, RandomAttrs)):
-        return None
-    return attrs if isinstance(attrs, ModelAttrs) or not op.endswith("_grad") else None
+from opserve_kernels.ops.attrs import Attrs, RandomAttrs
 
 
 class UsedAttrs(NamedTuple):

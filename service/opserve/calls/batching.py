@@ -6,7 +6,7 @@ That is only a guess from their sizes. The worker batches a call once the compil
 from collections.abc import Mapping
 
 from opserve.calls.call import Call
-from opserve.worker.jobs import MAX_BATCH_ROWS, Rows, pack_structure, unpack_structure
+from opserve.protocol.jobs import MAX_BATCH_ROWS, Rows, pack_structure, unpack_structure
 from opserve_client.wire.message import Ref
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.rows.ops import may_have_rows

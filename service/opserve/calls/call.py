@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opserve.calls.envelopes import (
+from opserve.problems import invalid, too_large
+from opserve.schema.envelopes import (
     Computing,
     GraphFields,
     OpFields,
     check_name,
     check_stored_name,
 )
-from opserve.calls.nodes import parse_nodes
-from opserve.problems import invalid, too_large
+from opserve.schema.nodes import parse_nodes
 from opserve.store.snapshot import Snapshot, op_named_by
 from opserve_client.wire.message import Ref, Tensor
 from opserve_kernels.errors import quote

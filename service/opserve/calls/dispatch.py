@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve.caller import Caller
 from opserve.calls.call import Call
-from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing
 from opserve.calls.prepare import LONG_GRAPH, CheckReply, Prepared, Preparer
 from opserve.offload import run_work
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
-from opserve.worker.link import Place
+from opserve.protocol.link import Place
+from opserve.schema.envelopes import Computing
 from opserve.worker.workspaces import growth
 from opserve.workspaces.opened import OpenWorkspace
 from opserve.workspaces.registry import WorkspaceRegistry

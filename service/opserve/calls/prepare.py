@@ -12,9 +12,9 @@ from opserve.calls.stored import uses_of
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid, too_large
+from opserve.protocol.jobs import LEAST_COST, Run, WorkspaceState, pack_structure
+from opserve.protocol.link import Place
 from opserve.settings import Settings
-from opserve.worker.jobs import LEAST_COST, Run, WorkspaceState, pack_structure
-from opserve.worker.link import Place
 from opserve_client.wire import lists
 from opserve_client.wire.message import BareList, Ref, label
 from opserve_kernels.cache import Cache

@@ -2,7 +2,7 @@
 
 from opserve.calls.call import Call
 from opserve.problems import invalid
-from opserve.worker.jobs import Uses
+from opserve.protocol.jobs import Uses
 from opserve_client.wire.message import Ref, label
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import unknown_name

@@ -16,7 +16,7 @@ import math
 from pathlib import Path
 
 from opserve.cli import check_report, inline, operands, plugin_flag
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_client.wire.message import Array, BareList
 from opserve_kernels.checking.compare import ShapeMismatchError, Tolerance, compare
 from opserve_kernels.checking.draws import RANDOMNESS

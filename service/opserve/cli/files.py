@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import safetensors.numpy
 
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_client import _checkpoints, _files
 from opserve_client.wire import arrow_encode
 from opserve_client.wire.arrow_columns import read_column

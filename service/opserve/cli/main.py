@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from opserve.problems import ProblemError, StartError, UnsavedError
+from opserve.problems import CommandError, ProblemError, StartError, UnsavedError
 from opserve.version import VERSION
 
 # Each is a module of this package with add_arguments(parser) and run(arguments).
@@ -26,10 +26,6 @@ COMMANDS = {
     "stop-pool": "shut down the workers on a Ray cluster",
 }
 FAILED = 2  # 1 is for a check that found a mismatch, or a stop that could not save everything
-
-
-class CommandError(Exception):
-    pass
 
 
 class _Parser(argparse.ArgumentParser):

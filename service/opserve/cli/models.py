@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from opserve.catalog import StoredOpInfo
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_client._onnx_files import read_onnx
 from opserve_client.wire.message import Array
 from opserve_kernels.dtypes import Spec

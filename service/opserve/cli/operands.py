@@ -13,7 +13,7 @@ import numpy as np
 from opserve.calls.bare_lists import kind_of
 from opserve.cli import inline, plugin_flag
 from opserve.cli.files import READABLE, TensorFile
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_client.wire.message import DTYPES, FLOATS, Array, BareList, WireError
 from opserve_kernels.dtypes import SHORT_NAMES, spec_of
 from opserve_kernels.errors import OpError, quote, unknown_name

@@ -12,7 +12,7 @@ import argparse
 from pathlib import Path
 
 from opserve.cli import remote
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_client._clients import DEFAULT_URL
 
 

@@ -7,8 +7,8 @@ name, or a single op:NAME or workspace:ID.
 import argparse
 
 from opserve.cli import remote
-from opserve.cli.main import CommandError
 from opserve.cli.status import table
+from opserve.problems import CommandError
 from opserve_client._clients import DEFAULT_URL
 from opserve_client._protocol import Ask, read_json
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.calls.envelopes import OpFields
 from opserve.cli import files, models, operands, plugin_flag, remote
-from opserve.cli.main import CommandError
 from opserve.cli.operands import Operands
+from opserve.problems import CommandError
+from opserve.schema.envelopes import OpFields
 from opserve_client.wire.message import FLOATS, Array
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.errors import OpError

@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve.serve import serve
 from opserve.settings import ENVIRONMENT_ONLY, REPEATABLE, Settings
 from opserve_kernels.errors import quote

@@ -9,7 +9,7 @@ the top says what each argument is, with its value for the attributes given.
 import argparse
 
 from opserve.cli import plugin_flag
-from opserve.cli.main import CommandError
+from opserve.problems import CommandError
 from opserve_kernels.dtypes import FLOATS, SHORT_NAMES
 from opserve_kernels.errors import quote
 from opserve_kernels.source import (

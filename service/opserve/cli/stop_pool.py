@@ -8,8 +8,7 @@ import argparse
 import importlib.util
 import os
 
-from opserve.cli.main import CommandError
-from opserve.problems import UnsavedError
+from opserve.problems import CommandError, UnsavedError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

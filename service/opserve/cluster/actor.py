@@ -18,9 +18,9 @@ import ray
 
 from opserve.cluster.messages import Heartbeat
 from opserve.plugins import ops_with
-from opserve.store.privacy import make_new_files_private
+from opserve.protocol.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
+from opserve.state.privacy import make_new_files_private
 from opserve.version import VERSION
-from opserve.worker.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler
 from opserve.worker.tasks import Task

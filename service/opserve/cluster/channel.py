@@ -14,8 +14,8 @@ from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError, RayTa
 
 from opserve.cluster import messages
 from opserve.cluster.actor import ActorCall, Results
-from opserve.worker.jobs import Answer
-from opserve.worker.link import Order
+from opserve.protocol.jobs import Answer
+from opserve.protocol.link import Order
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 
 Arrays = Mapping[str, HostArray]

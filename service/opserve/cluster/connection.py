@@ -12,7 +12,7 @@ from ray.exceptions import AuthenticationError, RayError
 
 from opserve.pool.health import STUCK
 from opserve.problems import StartError
-from opserve.worker.environment import WORKER_ENVIRONMENT
+from opserve.protocol.environment import WORKER_ENVIRONMENT
 from opserve_kernels.errors import quote
 
 NAMESPACE = "opserve"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve.pool.handle import State
-from opserve.worker.jobs import Answer, Hello, Usage
+from opserve.protocol.jobs import Answer, Hello, Usage
 from opserve_kernels.ops.recipe import Recipe
 
 

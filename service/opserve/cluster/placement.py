@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from opserve.cluster.messages import PoolSettings
+from opserve.protocol.jobs import WorkerConfig
 from opserve.settings import CORES_PER_WORKER
-from opserve.worker.jobs import WorkerConfig
 
 # A worker asks Ray for a little CPU. That keeps it off the nodes that declare none, and is too
 # little to make it wait for a node.

@@ -16,10 +16,10 @@ from opserve.pool.health import SILENT_TICKS, STARTING_TICKS
 from opserve.pool.process import Process
 from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError, StartError
+from opserve.protocol import jobs
+from opserve.protocol.link import HEARTBEAT_SECONDS
 from opserve.settings import Settings
 from opserve.version import VERSION
-from opserve.worker import jobs
-from opserve.worker.link import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from opserve.cluster.connection import ACTOR_OPTIONS, KEEPER, UnreachableError, 
 from opserve.cluster.keeper import Keeper
 from opserve.cluster.placement import count
 from opserve.problems import StartError
-from opserve.worker import link
-from opserve.worker.jobs import Run
+from opserve.protocol import link
+from opserve.protocol.jobs import Run
+from opserve.state.saved_workspaces import SavedWorkspaces
 from opserve.worker.parent import Parent
-from opserve.workspaces.saved import SavedWorkspaces
 
 _HEAD = "node:__internal_head__"  # the keeper lives there, since nothing outlasts the head anyway
 _HUNG_SECONDS = 15

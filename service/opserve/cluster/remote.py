@@ -12,7 +12,7 @@ from opserve.memory import SMALL_CALL
 from opserve.pool.handle import WINDOW, WorkerHandle
 from opserve.pool.process import Process
 from opserve.pool.ticket import Ticket
-from opserve.worker.jobs import LEAST_COST, Usage
+from opserve.protocol.jobs import LEAST_COST, Usage
 
 logger = logging.getLogger(__name__)
 

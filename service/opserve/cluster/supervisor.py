@@ -14,8 +14,8 @@ from opserve.cluster.connection import ACTOR_OPTIONS
 from opserve.cluster.messages import Heartbeat, Status
 from opserve.cluster.placement import WorkerSpec
 from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
+from opserve.protocol.link import HEARTBEAT_SECONDS
 from opserve.version import VERSION
-from opserve.worker.link import HEARTBEAT_SECONDS
 
 T = TypeVar("T")
 

@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.routing import Route
 
+from opserve.caller import Caller
 from opserve.calls.call import Call, graph_call, names_in, op_call
-from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Result
-from opserve.calls.envelopes import GraphFields, OpFields
 from opserve.calls.prepare import LONG_GRAPH
 from opserve.http import formats
 from opserve.http.bodies import read_body
@@ -18,6 +17,7 @@ from opserve.http.query import Query, given_fields
 from opserve.http.repeats import Arrival
 from opserve.offload import run_work
 from opserve.problems import invalid
+from opserve.schema.envelopes import GraphFields, OpFields
 from opserve.store.snapshot import plain_name
 from opserve_client.wire import arrow_encode
 from opserve_client.wire.message import ARROW_STREAM, Array, Message

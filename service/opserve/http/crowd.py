@@ -8,8 +8,8 @@ key's call would wait for them all.
 import asyncio
 import time
 
-from opserve.calls.turns import Turns
 from opserve.http.exchange import Exchange
+from opserve.turns import Turns
 
 CROWD = 256  # requests in progress
 _LONG_STEP_SECONDS = 0.02

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from opserve.caller import Caller
 from opserve.calls.call import Call
-from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Dispatcher, KnownCall, Result
+from opserve.calls.holds import Holds
 from opserve.calls.prepare import CheckReply, Preparer
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.repeats import Repeats
@@ -18,12 +19,11 @@ from opserve.pool.base import Pool
 from opserve.problems import ProblemError
 from opserve.quota import Quota
 from opserve.settings import Settings
-from opserve.store.from_graph import GraphWriter
-from opserve.store.from_onnx import OnnxReaders
-from opserve.store.holds import Holds
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store
 from opserve.teams import Teams
+from opserve.uploads.from_graph import GraphWriter
+from opserve.uploads.from_onnx import OnnxReaders
 from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_kernels.ops.registry import Registry
 

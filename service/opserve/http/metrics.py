@@ -12,8 +12,8 @@ from opserve.http.durations import Durations
 from opserve.http.endpoint import Service
 from opserve.http.exchange import Exchange
 from opserve.http.op_metrics import OpMetrics
+from opserve.protocol.ids import owner_tag
 from opserve.teams import Team
-from opserve.workspaces.ids import owner_tag
 
 
 @dataclass

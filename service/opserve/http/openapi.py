@@ -6,12 +6,12 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
-from opserve.calls import envelopes
+from opserve.calls.survey import FloatSpec, HeldFloat, SurveyFields, Use
 from opserve.catalog import describe
 from opserve.families import STORED, by_family
 from opserve.problems import MEDIA_TYPE, STATUSES, invalid
-from opserve.store.from_graph import StoredGraphFields
-from opserve.store.survey import FloatSpec, HeldFloat, SurveyFields, Use
+from opserve.schema import envelopes
+from opserve.uploads.from_graph import StoredGraphFields
 from opserve_client.wire.message import ARROW_FILE, ARROW_STREAM, DTYPES, JSON, MAX_RANK, ONNX
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry

@@ -2,12 +2,12 @@
 
 from starlette.routing import Route
 
-from opserve.calls.caller import Caller
+from opserve.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import ReassignFields, Waiting
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.workspace_routes import read_fields
+from opserve.schema.envelopes import ReassignFields, Waiting
 
 
 async def list_owners(service: Service, exchange: Exchange, caller: Caller) -> Reply:

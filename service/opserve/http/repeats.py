@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from opserve.calls.call import Call
 from opserve.calls.dispatch import KnownCall, Result
-from opserve.calls.envelopes import Computing
 from opserve.calls.prepare import Prepared
 from opserve.calls.stored import needs_of
 from opserve.http.exchange import Exchange
 from opserve.memory import Arena, Block
-from opserve.worker.link import Place
+from opserve.protocol.link import Place
+from opserve.schema.envelopes import Computing
 from opserve_client.wire import arrow_decode
 from opserve_client.wire.message import JSON, Message
 from opserve_kernels.cache import Cache

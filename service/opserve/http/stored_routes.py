@@ -4,10 +4,9 @@ import re
 
 from starlette.routing import Route
 
+from opserve.caller import Caller
 from opserve.calls.call import copy_call
-from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import Computing, Name, Waiting, WeightsFields
 from opserve.catalog import describe_in
 from opserve.http import formats
 from opserve.http.bodies import read_body
@@ -17,9 +16,10 @@ from opserve.http.query import Query, given_fields
 from opserve.http.survey_route import survey_weights
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
+from opserve.schema.envelopes import Computing, Name, Waiting, WeightsFields
 from opserve.store.changes import Change, Storing
-from opserve.store.from_graph import StoredGraphFields
 from opserve.store.snapshot import Snapshot, plain_name
+from opserve.uploads.from_graph import StoredGraphFields
 from opserve_client.wire.message import JSON, ONNX, Body, Ref
 from opserve_kernels.errors import quote
 

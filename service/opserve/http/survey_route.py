@@ -1,8 +1,9 @@
 """POST /graph/weights."""
 
+from opserve.caller import Caller
 from opserve.calls.call import names_in
-from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
+from opserve.calls.survey import SurveyFields, survey
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service
@@ -10,7 +11,6 @@ from opserve.http.exchange import Exchange, Reply
 from opserve.http.query import given_fields
 from opserve.offload import run_work
 from opserve.problems import invalid
-from opserve.store.survey import SurveyFields, survey
 from opserve_client.wire.message import JSON, Body
 
 

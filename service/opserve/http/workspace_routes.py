@@ -5,17 +5,9 @@ from typing import Any
 
 from starlette.routing import Route
 
+from opserve.caller import Caller
 from opserve.calls.call import copy_call, names_in, store_call
-from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
-from opserve.calls.envelopes import (
-    Computing,
-    CreateFields,
-    DeleteFields,
-    FetchFields,
-    Versioned,
-    Waiting,
-)
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
@@ -24,7 +16,15 @@ from opserve.http.query import Query, given_fields
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
-from opserve.worker.jobs import Delete
+from opserve.protocol.jobs import Delete
+from opserve.schema.envelopes import (
+    Computing,
+    CreateFields,
+    DeleteFields,
+    FetchFields,
+    Versioned,
+    Waiting,
+)
 from opserve.workspaces.listing import describe_all
 from opserve.workspaces.opened import OpenWorkspace
 from opserve_client.wire.message import JSON, Ref

@@ -11,7 +11,7 @@ from typing import Any
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
-from opserve.worker.jobs import Job
+from opserve.protocol.jobs import Job
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import Literal
 
 from opserve.pool.ticket import Placement, Ticket
-from opserve.worker.jobs import MAX_BATCH_ROWS, Answer, Hello, Ping, Usage, size_class
+from opserve.protocol.jobs import MAX_BATCH_ROWS, Answer, Hello, Ping, Usage, size_class
 
 State = Literal["starting", "ready", "failed"]
 

@@ -17,10 +17,10 @@ from opserve.pool.ledger import Ledger
 from opserve.pool.process import Process
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError, StartError, UnsavedError
+from opserve.protocol import link
+from opserve.protocol.jobs import Answer, Hello, Shutdown, Usage, WorkerConfig
 from opserve.settings import Settings
-from opserve.worker import link
-from opserve.worker.jobs import Answer, Hello, Shutdown, Usage, WorkerConfig
-from opserve.workspaces.saved import SavedWorkspaces
+from opserve.state.saved_workspaces import SavedWorkspaces
 from opserve_kernels.backends.cuda.compiler import INSTALL_HINT
 from opserve_kernels.host import usable_cores
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from opserve.memory import Buffer
 from opserve.pool.ticket import Ticket
-from opserve.worker import link
-from opserve.worker.environment import WORKER_ENVIRONMENT
-from opserve.worker.jobs import Run
+from opserve.protocol import link
+from opserve.protocol.environment import WORKER_ENVIRONMENT
+from opserve.protocol.jobs import Run
 
 
 class Process(asyncio.Protocol):

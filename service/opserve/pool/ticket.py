@@ -7,8 +7,8 @@ from itertools import count
 from typing import NamedTuple
 
 from opserve.memory import Arena
-from opserve.worker.jobs import LEAST_COST, Answer, Job
-from opserve.worker.link import Place
+from opserve.protocol.jobs import LEAST_COST, Answer, Job
+from opserve.protocol.link import Place
 
 _NUMBERS = count()
 

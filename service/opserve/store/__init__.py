@@ -1,1 +1,1 @@
-"""Stored ops: their files, their versions, and how they are made from uploads."""
+"""Stored ops as a front end sees them: their names and versions, and who may see or change them."""

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from opserve.calls.envelopes import Waiting
 from opserve.memory import Arena
 from opserve.problems import ProblemError, invalid, too_large
+from opserve.schema.envelopes import Waiting
+from opserve.state.versions import Version
 from opserve.store.records import (
     Entry,
     Kept,
@@ -23,7 +24,6 @@ from opserve.store.sharing import can_see, check_can_share
 from opserve.store.shelf import Contents, Shelf
 from opserve.store.snapshot import Snapshot, check_is_current
 from opserve.store.store import DiskFullError, Store
-from opserve.store.versions import Version
 from opserve.teams import Team
 from opserve_kernels.errors import quote
 

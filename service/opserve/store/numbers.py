@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from opserve.store import durable
+from opserve.state import durable
 
 MOST_REMEMBERED = 1024
 _FLOOR = "floor"

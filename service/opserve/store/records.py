@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, NonNegativeInt, model_validator
 
 from opserve.problems import invalid
-from opserve.store.versions import Id, Version
+from opserve.state.versions import Id, Version
 from opserve.teams import Team
 from opserve_kernels.errors import quote
 

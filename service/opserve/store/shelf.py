@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from opserve.problems import StartError
-from opserve.store import durable, packed
+from opserve.state import durable, packed
+from opserve.state.folder import StateFolder
+from opserve.state.versions import MANIFEST, DamagedError, Version, load_version
 from opserve.store.numbers import DeletedNames, number_in
 from opserve.store.records import Hold, Ledger, Record, file_name
-from opserve.store.state import StateFolder
-from opserve.store.versions import MANIFEST, DamagedError, Version, load_version
 from opserve_kernels.ops.recipe import Recipe
 from opserve_kernels.ops.registry import Registry
 

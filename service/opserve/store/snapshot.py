@@ -10,10 +10,10 @@ from itertools import count
 from typing import Any
 
 from opserve.problems import ProblemError, invalid
+from opserve.state.versions import Version, registry_with
 from opserve.store.records import Entry, Kept
 from opserve.store.sharing import can_see, visible_entries
 from opserve.store.shelf import Contents
-from opserve.store.versions import Version, registry_with
 from opserve.teams import Team
 from opserve_kernels.errors import quote, unknown_name
 from opserve_kernels.ops.record import Op

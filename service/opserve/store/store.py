@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from opserve.memory import Arena
 from opserve.problems import ProblemError, StartError
 from opserve.settings import Settings
-from opserve.store.durable import UnsyncedError
+from opserve.state.durable import UnsyncedError
+from opserve.state.folder import StateFolder
 from opserve.store.records import Ledger
 from opserve.store.room import Room
 from opserve.store.shelf import Contents, Shelf
 from opserve.store.snapshot import Snapshot
-from opserve.store.state import StateFolder
 from opserve.teams import NO_TEAM, Team, Teams
 from opserve_kernels.ops.registry import Registry
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 
 from opserve.problems import ProblemError
+from opserve.state.versions import Version
 from opserve.store.records import Entry, Kept, Ledger, Record
 from opserve.store.shelf import Contents, Shelf
 from opserve.store.store import Store
-from opserve.store.versions import Version
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import time
 from collections.abc import Hashable
 
 from opserve.plugins import ops_with
-from opserve.worker import link
-from opserve.worker.jobs import Answer, Run, WorkerConfig
+from opserve.protocol import link
+from opserve.protocol.jobs import Answer, Run, WorkerConfig
 from opserve.worker.parent import Parent
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler

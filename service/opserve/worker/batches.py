@@ -13,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 
-from opserve.worker import jobs
+from opserve.protocol import jobs
 from opserve.worker.executables import Compiled
 from opserve.worker.runner import Runner
 from opserve.worker.tasks import Steps, Task

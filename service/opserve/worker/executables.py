@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opserve.problems import too_large
+from opserve.protocol.jobs import unpack_structure
 from opserve.worker.garbage import Collector
-from opserve.worker.jobs import unpack_structure
 from opserve.worker.stored import StoredOps
 from opserve.worker.tasks import Steps, Task
 from opserve_kernels.backends.base import Array, Backend, Executable

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
-from opserve.worker.jobs import Run, size_class
+from opserve.protocol.jobs import Run, size_class
 from opserve.worker.tasks import Task
 
 K = TypeVar("K")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.worker import link
+from opserve.protocol import link
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 
 _READ_BYTES = 1 << 16

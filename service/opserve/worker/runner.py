@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from opserve.worker import jobs
+from opserve.protocol import jobs
 from opserve.worker.budget import MemoryBudget
 from opserve.worker.executables import Compiled, Executables
 from opserve.worker.tasks import Steps, Task

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 
 from opserve.problems import ProblemError
-from opserve.worker import jobs
+from opserve.protocol import jobs
 from opserve.worker.batches import Batcher
 from opserve.worker.fair_queue import FairQueue
 from opserve.worker.runner import Runner

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from opserve.problems import ProblemError
-from opserve.store import tensors
-from opserve.store.packed import PackedWeights
-from opserve.store.versions import (
+from opserve.state import tensors
+from opserve.state.packed import PackedWeights
+from opserve.state.versions import (
     MANIFEST,
     WEIGHTS,
     DamagedError,

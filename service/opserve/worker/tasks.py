@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Hashable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from opserve.worker.jobs import Answer
+from opserve.protocol.jobs import Answer
 from opserve_kernels.dtypes import HostArray
 
 T = TypeVar("T")

@@ -10,11 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from opserve.problems import ProblemError, invalid
-from opserve.worker import jobs
-from opserve.worker.tasks import Steps, Task, in_thread, wait_for
-from opserve.worker.workspaces import Workspace, Workspaces, has_checkpoint, version_conflict
-from opserve.workspaces.records import Record
-from opserve.workspaces.saved import (
+from opserve.protocol import jobs
+from opserve.protocol.refusals import has_checkpoint, version_conflict
+from opserve.state.saved_workspaces import (
     Contents,
     DamagedError,
     MovedError,
@@ -23,6 +21,9 @@ from opserve.workspaces.saved import (
     SavedWorkspaces,
     disk_problem,
 )
+from opserve.state.workspace_records import Record
+from opserve.worker.tasks import Steps, Task, in_thread, wait_for
+from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.backends.base import Backend
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import quote

@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from opserve.problems import ProblemError
-from opserve.worker.jobs import Access, Held, Identity, Listed, WorkspaceState
+from opserve.protocol.jobs import Access, Held, Identity, Listed, WorkspaceState
+from opserve.protocol.refusals import check_version, unknown_workspace
 from opserve.worker.tasks import Steps
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import Spec
@@ -99,30 +100,6 @@ class Workspace:
 def growth(stored: Mapping[str, Spec], specs: Mapping[str, Spec]) -> int:
     replaced = sum(stored[name].nbytes for name in specs if name in stored)
     return sum(spec.nbytes for spec in specs.values()) - replaced
-
-
-def unknown_workspace() -> ProblemError:
-    return ProblemError(
-        "unknown_workspace",
-        "workspace: expected the id of a workspace of this API key, got one that was never made "
-        "here, was deleted or has expired",
-    )
-
-
-def has_checkpoint(version: int) -> ProblemError:
-    detail = f"unless_checkpoint: the workspace has a checkpoint of version {version}, so it stays"
-    return ProblemError("has_checkpoint", detail, {"checkpoint_version": version})
-
-
-def version_conflict(version: int, last_request_id: str | None, detail: str) -> ProblemError:
-    members = {"version": version, "last_request_id": last_request_id}
-    return ProblemError("version_conflict", detail, members)
-
-
-def check_version(access: Access, version: int, last_request_id: str | None) -> None:
-    if access.if_version not in (None, version):
-        detail = f"if_version: the workspace is at version {version}, got {access.if_version}"
-        raise version_conflict(version, last_request_id, detail)
 
 
 class Workspaces:

@@ -1,1 +1,1 @@
-"""Workspaces as a front end sees them, and their files. The tensors themselves are in workers."""
+"""Workspaces as a front end sees them. The tensors themselves are in workers."""

@@ -9,12 +9,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
+from opserve.protocol import ids, jobs
+from opserve.state.saved_workspaces import SavedWorkspaces
 from opserve.store.store import Store
 from opserve.teams import Teams
-from opserve.worker import jobs
-from opserve.workspaces import ids
 from opserve.workspaces.homes import on_disk
-from opserve.workspaces.saved import SavedWorkspaces
 
 logger = logging.getLogger(__name__)
 

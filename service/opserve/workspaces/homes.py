@@ -10,18 +10,17 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from opserve.calls.turns import Turns
 from opserve.pool.base import LOST, Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
+from opserve.protocol import ids, jobs
+from opserve.protocol.refusals import unknown_workspace
+from opserve.state.saved_workspaces import DAMAGED, DamagedError, SavedWorkspaces, disk_problem
+from opserve.state.workspace_records import NO_HOME, Record
 from opserve.teams import Teams
-from opserve.worker import jobs
-from opserve.worker.workspaces import unknown_workspace
-from opserve.workspaces import ids
-from opserve.workspaces.records import NO_HOME, Record
-from opserve.workspaces.saved import DAMAGED, DamagedError, SavedWorkspaces, disk_problem
+from opserve.turns import Turns
 
 logger = logging.getLogger(__name__)
 

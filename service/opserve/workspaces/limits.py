@@ -3,18 +3,18 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from opserve.calls.turns import Turns
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ledger import NO_LIMIT
 from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError
+from opserve.protocol import jobs
+from opserve.protocol.ids import owner_tag
+from opserve.state.workspace_records import Record
 from opserve.teams import Team
-from opserve.worker import jobs
+from opserve.turns import Turns
 from opserve.workspaces.disk import Disk
-from opserve.workspaces.ids import owner_tag
 from opserve.workspaces.opened import OpenWorkspace
-from opserve.workspaces.records import Record
 
 
 class Limits:

@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
+from opserve.protocol import ids, jobs
+from opserve.state.workspace_records import Record
 from opserve.teams import Team, Teams
-from opserve.worker import jobs
-from opserve.workspaces import ids
 from opserve.workspaces.homes import Homes, on_disk
 from opserve.workspaces.opened import summary
-from opserve.workspaces.records import Record
 
 
 class Found(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opserve.calls.caller import Caller
+from opserve.caller import Caller
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
-from opserve.worker import jobs
+from opserve.protocol import jobs
 from opserve_kernels.dtypes import Spec
 
 MOST_MOVES = 3  # of a workspace during one request, which then stops following it

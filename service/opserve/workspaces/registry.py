@@ -10,22 +10,21 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from opserve.calls.caller import Caller
-from opserve.calls.turns import Turns
+from opserve.caller import Caller
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError, invalid
+from opserve.protocol import ids, jobs
+from opserve.protocol.refusals import check_version, has_checkpoint, unknown_workspace
+from opserve.state.workspace_records import Record
 from opserve.store.store import Store
 from opserve.teams import Teams
-from opserve.worker import jobs
-from opserve.worker.workspaces import check_version, has_checkpoint, unknown_workspace
-from opserve.workspaces import ids
+from opserve.turns import Turns
 from opserve.workspaces.disk import Disk
 from opserve.workspaces.homes import Homes, gone, on_disk
 from opserve.workspaces.limits import Limits
 from opserve.workspaces.opened import MOST_MOVES, OpenWorkspace
-from opserve.workspaces.records import Record
 from opserve.workspaces.sweeper import Sweeper
 from opserve_kernels.cache import Cache
 

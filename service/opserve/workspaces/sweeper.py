@@ -9,11 +9,11 @@ from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
-from opserve.worker import jobs
+from opserve.protocol import jobs
+from opserve.state.saved_workspaces import DiskError, MovedError, SavedWorkspaces
+from opserve.state.workspace_records import Record
 from opserve.workspaces.disk import Disk
 from opserve.workspaces.homes import Homes, on_disk, report_damage
-from opserve.workspaces.records import Record
-from opserve.workspaces.saved import DiskError, MovedError, SavedWorkspaces
 
 logger = logging.getLogger(__name__)
 

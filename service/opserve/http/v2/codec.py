@@ -7,11 +7,11 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, Field, StrictBool, StrictInt, StrictStr, ValidationError
 
-from opserve.calls.envelopes import is_v2_parameter
 from opserve.dtypes import V2_NAMES
 from opserve.http.query import given_fields
 from opserve.memory import Arena
 from opserve.problems import invalid
+from opserve.schema.envelopes import is_v2_parameter
 from opserve_client.wire import lists
 from opserve_client.wire.json_codec import normalised, reshaped
 from opserve_client.wire.json_text import parse_object

@@ -7,9 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.routing import Route
 
+from opserve.caller import Caller
 from opserve.calls.call import op_call
-from opserve.calls.caller import Caller
-from opserve.calls.envelopes import OpFields
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
@@ -20,6 +19,7 @@ from opserve.http.v2.models import Model
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import invalid
+from opserve.schema.envelopes import OpFields
 from opserve.store.snapshot import plain_name
 from opserve.version import VERSION
 from opserve_client.wire.message import JSON

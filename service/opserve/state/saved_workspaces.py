@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from opserve.problems import ProblemError
-from opserve.store import durable, tensors
-from opserve.worker.jobs import Identity
-from opserve.workspaces import ids
-from opserve.workspaces.records import NO_HOME, Record, Snapshot
+from opserve.protocol import ids
+from opserve.protocol.jobs import Identity
+from opserve.state import durable, tensors
+from opserve.state.workspace_records import NO_HOME, Record, Snapshot
 from opserve_kernels.dtypes import HostArray, Spec
 
 RECORD = "record.json"

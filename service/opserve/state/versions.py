@@ -10,8 +10,8 @@ from typing import Annotated, Any, Final, Literal
 import orjson
 from pydantic import BaseModel, Field
 
-from opserve.calls.nodes import parse_nodes
-from opserve.store import durable, tensors
+from opserve.schema.nodes import parse_nodes
+from opserve.state import durable, tensors
 from opserve_kernels.dtypes import HostArray, Spec
 from opserve_kernels.errors import OpError
 from opserve_kernels.graph.composite import Composite, graph_op

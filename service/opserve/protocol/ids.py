@@ -9,7 +9,7 @@ import hmac
 import re
 import secrets
 
-from opserve.worker.jobs import Identity
+from opserve.protocol.jobs import Identity
 
 _FORM = re.compile("[0-9a-f]{12}-[0-9a-f]{16}-[0-9a-f]{32}")
 

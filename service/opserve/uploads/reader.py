@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from opserve.store.reader_task import Task
+from opserve.uploads.reader_order import Task
 
 BASE_BYTES = 1 << 30  # for Python and its libraries
 BYTES_PER_BYTE = 6  # of the file: itself, protobuf's copy, and the arrays
@@ -50,8 +50,8 @@ def _read_bytes(task: Task) -> bytes:
 def _convert(task: Task) -> str | None:
     """Write the version's folder. Returns the file's digest, if it came from --op."""
     from opserve.problems import too_large
-    from opserve.store.uploads import check_size
-    from opserve.store.versions import ONNX, write_version
+    from opserve.state.versions import ONNX, write_version
+    from opserve.uploads.limits import check_size
     from opserve_kernels.onnx import model_op, read_model
 
     data = _read_bytes(task)

@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat
 
-from opserve.worker.jobs import Identity
-from opserve.workspaces import ids
+from opserve.protocol import ids
+from opserve.protocol.jobs import Identity
 
 NO_HOME = ""  # of a workspace that left its worker for being idle
 _FIRST_DEFAULT_TTL = 3600

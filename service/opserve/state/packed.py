@@ -13,8 +13,8 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from opserve.store import durable, tensors
-from opserve.store.versions import MANIFEST
+from opserve.state import durable, tensors
+from opserve.state.versions import MANIFEST
 from opserve_kernels.backends.panels import Packing, pack
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray, Spec
 

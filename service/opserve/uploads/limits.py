@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from opserve.calls.turns import Turns
 from opserve.problems import ProblemError
+from opserve.turns import Turns
 
 AT_ONCE = 2
 

@@ -13,11 +13,11 @@ from opserve.memory import Arena, Block, SharedMemory
 from opserve.pool.process import child_environment
 from opserve.problems import ProblemError, StartError, invalid
 from opserve.store.changes import Change
-from opserve.store.reader_task import Task
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store, disk_errors
-from opserve.store.uploads import Places
 from opserve.teams import NO_TEAM
+from opserve.uploads.limits import Places
+from opserve.uploads.reader_order import Task
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class OnnxReaders:
 
 async def _run_reader(task: Task) -> str | None:
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "opserve.store.reader", orjson.dumps(tuple(task))),
+        *(sys.executable, "-P", "-m", "opserve.uploads.reader", orjson.dumps(tuple(task))),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,

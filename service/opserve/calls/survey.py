@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from opserve.calls.call import check_node_count
-from opserve.calls.envelopes import Name, Names, NodeFields, Waiting
-from opserve.store import tensors
+from opserve.schema.envelopes import Name, Names, NodeFields, Waiting
+from opserve.state import tensors
+from opserve.state.versions import WEIGHTS
 from opserve.store.snapshot import Snapshot
-from opserve.store.versions import WEIGHTS
 from opserve_kernels.dtypes import MAX_RANK, HostArray, Spec
 from opserve_kernels.errors import OpError
 from opserve_kernels.graph.composite import node_count

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 
+from opserve.caller import Caller
 from opserve.calls.call import Call
-from opserve.calls.caller import Caller
 from opserve.calls.deadlines import Deadline
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
+from opserve.protocol.jobs import Survey
 from opserve.store.records import Entry, Hold, Ledger, seal
 from opserve.store.store import Store, disk_errors
-from opserve.worker.jobs import Survey
 from opserve.workspaces.registry import WorkspaceRegistry
 
 MOST_HELD = 256  # versions, by one workspace

@@ -12,7 +12,7 @@ from pathlib import Path
 import orjson
 
 from opserve.problems import StartError
-from opserve.store import durable
+from opserve.state import durable
 from opserve.version import VERSION
 
 FORMAT = 2

@@ -8,19 +8,19 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from opserve.caller import Caller
 from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.call import check_tensor_names, copy_call, names_in, parse_graph
-from opserve.calls.caller import Caller
 from opserve.calls.dispatch import Dispatcher
-from opserve.calls.envelopes import Computing, Name, Names, Versioned, split_names
 from opserve.offload import run_work
 from opserve.problems import invalid
+from opserve.schema.envelopes import Computing, Name, Names, Versioned, split_names
+from opserve.state.versions import GRAPH, GraphFile, op_of_graph, registry_with, write_version
 from opserve.store.changes import Change, Storing
 from opserve.store.records import Entry
 from opserve.store.snapshot import Snapshot, plain_name
 from opserve.store.store import disk_errors
-from opserve.store.uploads import Places, check_size
-from opserve.store.versions import GRAPH, GraphFile, op_of_graph, registry_with, write_version
+from opserve.uploads.limits import Places, check_size
 from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, Tensor, label

@@ -1,0 +1,1 @@
+"""Make a version of a stored op from an ONNX file or a graph."""
