@@ -344,6 +344,19 @@ class _Methods(
         outputs = Outputs(("x_grad", "y_grad"), AddGradResult)
         return cast(AddGradResultT, self._apply("add_grad", inputs, attrs, outputs))
 
+    def add_low_rank(self, weight: In, a: In, b: In, *, scale: float | Late = 1.0) -> One:
+        """A matrix with a change of low rank, as in LoRA.
+
+        out = weight + scale·a·b, in weight's dtype. weight is [rows, columns], a is [rows, rank]
+        and b is [rank, columns]. Those two have weight's dtype, or float32 if that has 16 bits. In
+        a graph, a product with out or its transpose on the right is computed as x·weight +
+        (x·scale·a)·b. That forms neither out nor its gradient, so it does not round them either.
+        """
+        inputs = {"weight": weight, "a": a, "b": b}
+        attrs = {"scale": scale}
+        outputs = Outputs(("out",))
+        return cast(One, self._apply("add_low_rank", inputs, attrs, outputs))
+
     def argmax(self, x: In, *, axis: int | Late = -1) -> One:
         """Find the largest element.
 

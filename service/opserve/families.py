@@ -6,7 +6,7 @@ STORED, PLUGINS = "stored ops", "plug-ins"
 FAMILIES = {
     "activations": "gelu relu rrelu silu sigmoid tanh softmax log_softmax",
     "layers": "attention packed_attention conv2d pool2d embedding layer_norm rms_norm dropout",
-    "products": "matmul mul",
+    "products": "matmul mul add_low_rank",
     "training": "cross_entropy cross_entropy_with_softmax label_smooth one_hot sgd adamw",
     "arithmetic": "add subtract multiply divide pow scale maximum minimum clip",
     "functions": "abs floor sqrt rsqrt exp log sin cos erf",

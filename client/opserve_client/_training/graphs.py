@@ -67,8 +67,13 @@ class InferenceGraph(Graph):
         if self._is_merged:
             return self.stored(stored_name(name))
         if name not in self._tuned:
-            self._tuned[name] = self._weights.value(self, name)
+            self._tuned[name] = self._made(name)
         return self._tuned[name]
+
+    def _made(self, name: str) -> Value:
+        """Products get a copy of a LoRA sum, so that they give the bits of the published op."""
+        value = self._weights.value(self, name)
+        return self.scale(value, scale=1) if name in self._weights.adapted else value
 
     def _random(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         return {**attrs, "seed": 0, "is_test": True}
@@ -106,6 +111,9 @@ class StepGraph(InferenceGraph):
             self.keep(kept, values[name])
         result: Value = values[value.name]
         return result
+
+    def _made(self, name: str) -> Value:
+        return self._weights.value(self, name)
 
     def _random(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         self._random_nodes += 1

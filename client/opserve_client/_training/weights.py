@@ -160,9 +160,9 @@ class Weights:
         assert weight.start is not None
         if name in self._parted:
             return graph.scale(weight.start, scale=1)
-        change = (graph.stored(a) * self.lora_scale) @ graph.stored(b)
-        base = graph.cast(weight.start, dtype=wide_dtype(weight.dtype))
-        return (base + change).astype(weight.dtype)
+        return graph.add_low_rank(
+            weight.start, graph.stored(a), graph.stored(b), scale=self.lora_scale
+        )
 
 
 def _own_float(

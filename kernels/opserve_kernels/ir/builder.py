@@ -7,8 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from opserve_kernels.dtypes import DTYPE_NAMES, FLOATS, HostArray, Shape, Spec, working_dtype
 from opserve_kernels.ir.formats import FORMATS
-from opserve_kernels.ir.formula.expr import Expr, Formula, fma, identity, select
+from opserve_kernels.ir.formula.expr import Expr, Formula, identity, select
 from opserve_kernels.ir.formula.kernel import Reducer
+from opserve_kernels.ir.low_rank import LowRank, add_terms, only_term, turns_of
 from opserve_kernels.ir.origins import Origins
 from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.steps import (
@@ -23,7 +24,7 @@ from opserve_kernels.ir.steps import (
     TopK,
     WriteRows,
 )
-from opserve_kernels.ir.tensor import Tensor, from_fields
+from opserve_kernels.ir.tensor import Storage, Tensor, from_fields
 from opserve_kernels.ir.views import Views
 
 AttrsT = TypeVar("AttrsT")
@@ -39,10 +40,6 @@ def _place_if_bad(index: Expr, place: Expr, low: Expr, limit: Expr, free: Expr, 
 
 def _place_if_nan(x: Expr, place: Expr, none: Expr) -> Expr:
     return select(x.equals(x), none, place)
-
-
-def _only_term(a: Expr, b: Expr) -> Expr:
-    return fma(a, b, a.constant(0))  # as a chain of one term, which never gives -0
 
 
 def _window_place(within: Expr, window: Expr, dilation: Expr, stride: Expr) -> Expr:
@@ -68,6 +65,7 @@ class Builder(Views, Generic[AttrsT]):
         self.label = ""
         self.weights: dict[str, Tensor] = {}
         self.makers: dict[int, Step] = {}  # by the id of the storage that each fills
+        self.low_rank: dict[Storage, LowRank] = {}  # by the storage of the sum
         self.origins: Origins | None = None  # kept only for a profile, or to find NaNs
         self.finds_nans = False
         self._inner_attrs: Reader | None = None
@@ -193,18 +191,35 @@ class Builder(Views, Generic[AttrsT]):
 
     def matmul(self, a: Tensor, b: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """[..., M, K] times [..., K, N], with the same leading axes. The result's axes are stored
-        in `order`, so that transposing it by that order copies nothing."""
+        in `order`, so that transposing it by that order copies nothing.
+
+        If b is a sum in `low_rank`, or its transpose, the product is made from its parts."""
+        stored = self._as_stored(b)
+        parts = self.low_rank.get(stored.storage)
+        if not parts or order or (is_turned := turns_of(stored, parts.sum)) is None:
+            return self._product(a, stored, order)
+        weight, first, second = parts.weight, parts.a, parts.b
+        if is_turned:
+            weight, first, second = map(self.transpose_matrices, (weight, second, first))
+        wide = self.convert(a, first.dtype)
+        change = self._product(self._product(wide, first), second)
+        out = self.map(
+            add_terms, self._product(wide, self._as_stored(weight)), change, dtype=a.dtype
+        )
+        return self.with_gradients(out, [a, b], lambda g: self.product_gradients(a, b, g))
+
+    def _product(self, a: Tensor, b: Tensor, order: Sequence[int] | None = None) -> Tensor:
         shape = (*a.shape[:-1], b.shape[-1])
         if a.size == 0:
             return self.fill(0, a.dtype, shape)
         if a.shape[-1] == 1 and math.prod(shape) >= _LARGE_OUTER_PRODUCT:
-            out = self.map(_only_term, a, b, shape=shape)
+            out = self.map(only_term, a, b, shape=shape)
             # The derived gradients would sum in another order, and so give other bits.
             return self.with_gradients(out, [a, b], lambda g: self.product_gradients(a, b, g))
         order = order or range(len(shape))
         stored = self.tensor(a.dtype, [shape[axis] for axis in order])
         strides = tuple(stored.strides[order.index(axis)] for axis in range(len(shape)))
-        out, b = stored._replace(shape=shape, strides=strides), self._as_stored(b)
+        out = stored._replace(shape=shape, strides=strides)
         return self.add(Product(out, (a, b), FORMATS[a.dtype, b.dtype, a.dtype]))
 
     def _as_stored(self, b: Tensor) -> Tensor:
@@ -214,7 +229,7 @@ class Builder(Views, Generic[AttrsT]):
         if b.rank > 2 or not isinstance(step, Map) or step.formula is not identity:
             return b
         for source in step.reads:
-            is_weight = source.storage.id not in self.makers
+            is_weight = source.storage.id not in self.makers or source.storage in self.low_rank
             is_all = source.is_whole and source.size == step.out.size
             if is_weight and is_all and (b.dtype, source.dtype, b.dtype) in FORMATS:
                 return b._replace(dtype=source.dtype, storage=source.storage)
@@ -314,7 +329,7 @@ class Builder(Views, Generic[AttrsT]):
     def add_gradients(self, first: Tensor, second: Tensor) -> Tensor:
         """Their sum, in the wider of their two float types."""
         dtype = max(first.dtype, second.dtype, key=FLOATS.index)
-        return self.map(_add_in_wider_type, first, second, dtype=working_dtype(dtype))
+        return self.map(add_terms, first, second, dtype=working_dtype(dtype))
 
     def add(self, step: Step) -> Tensor:
         self.steps.append(step)
@@ -323,10 +338,6 @@ class Builder(Views, Generic[AttrsT]):
             self._on_steps(len(self.steps) - self._reported)
             self._reported = len(self.steps)
         return step.out
-
-
-def _add_in_wider_type(a: Expr, b: Expr) -> Expr:
-    return a + b if a.dtype == b.dtype else a.to("float64") + b.to("float64")
 
 
 AnyBuilder = Builder[Any]
