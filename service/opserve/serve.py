@@ -14,14 +14,14 @@ from collections.abc import Sequence
 import uvloop
 
 from opserve import logs, plugins
-from opserve.memory import SharedMemory
+from opserve.memory import IDLE_SECONDS, SharedMemory
 from opserve.pool.base import Pool
 from opserve.problems import StartError
 from opserve.settings import MOST_DESCRIPTORS, Settings, is_loopback
 from opserve.state import privacy
 from opserve.teams import Teams
-from opserve.tidying import keep_tidy
 from opserve.version import VERSION
+from opserve_kernels.host import release_free_memory
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +125,17 @@ def _make_pool(settings: Settings, memory: SharedMemory) -> Pool:
     return RayPool(settings, memory)
 
 
+async def _keep_freeing(memory: SharedMemory) -> None:
+    """Give back the shared buffers and the heap that a burst of calls has left behind."""
+    while True:
+        for _ in range(IDLE_SECONDS):
+            await asyncio.sleep(1)
+            if memory.close_unused():
+                break
+        gc.collect()  # an idle Python never looks for garbage
+        await asyncio.to_thread(release_free_memory)
+
+
 async def _serve(
     settings: Settings, listener: socket.socket, stop_signals: Sequence[signal.Signals]
 ) -> None:
@@ -136,7 +147,7 @@ async def _serve(
     pool = _make_pool(settings, memory)
     _cancel_start_on_signal(stop_signals)
     starting = asyncio.create_task(pool.start())
-    background = [starting, asyncio.create_task(keep_tidy(memory))]
+    background = [starting, asyncio.create_task(_keep_freeing(memory))]
     try:
         await asyncio.sleep(0.01)  # the workers then start up while this process loads FastAPI
         from opserve.http.endpoint import Service

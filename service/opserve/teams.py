@@ -1,6 +1,5 @@
 """The teams that may call: those of --keys-file, and one for each of OPSERVE_API_KEYS."""
 
-import codecs
 import hashlib
 import logging
 import tomllib
@@ -111,13 +110,11 @@ def _read_file(path: Path) -> dict[bytes, Team]:
 
 def _read_toml(path: Path) -> dict[str, object]:
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-        return tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
     except UnicodeError:
-        raise ValueError("expected text in UTF-8") from None
+        raise ValueError("expected text in UTF-8; save it again in that encoding") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"expected TOML: {error}") from None
 

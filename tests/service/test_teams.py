@@ -45,10 +45,9 @@ def teams_in(folder, data, **settings):
     [
         KEYS.encode(),
         codecs.BOM_UTF8 + KEYS.replace("\n", "\r\n").encode(),
-        KEYS.replace("\n", "\r\n").encode("utf-16"),
         KEYS.replace('secret"', 'secret \\t" ').replace("3MiB", " 3 mib ").rstrip().encode(),
     ],
-    ids=["plain", "Notepad", "PowerShell", "stray spaces"],
+    ids=["plain", "Notepad", "stray spaces"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     teams = teams_in(tmp_path, data)
@@ -88,6 +87,11 @@ def test_a_broken_file_is_explained_without_its_keys(tmp_path, text, complaint):
         teams_in(tmp_path, text.encode(), api_keys=["unnamed"])
     assert complaint in str(error.value)
     assert "secret" not in str(error.value)
+
+
+def test_a_file_in_another_encoding_is_explained(tmp_path):
+    with pytest.raises(StartError, match="expected text in UTF-8"):
+        teams_in(tmp_path, KEYS.encode("utf-16"))
 
 
 def test_a_missing_file_stops_the_start(tmp_path):

@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from opserve.cluster.messages import Heartbeat
+from opserve.cluster.messages import POOL_VERSION, Heartbeat
 from opserve.plugins import ops_with
 from opserve.protocol.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
 from opserve.state.privacy import make_new_files_private
-from opserve.version import VERSION
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler
 from opserve.worker.tasks import Task
@@ -115,8 +114,8 @@ class Worker:
 
     async def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
         """Open the device. Returns a `Hello` and the node's id, or the reason that it failed."""
-        if version != VERSION:
-            return f"its node has opserve {VERSION}, and the pool {version}"
+        if version != POOL_VERSION:
+            return f"its node has opserve {POOL_VERSION}, and the pool {version}"
         if self._greeting is None:
             threads = min(config.threads or usable_cores(), usable_cores())
             config, self._plugins = config._replace(threads=threads), config.plugins

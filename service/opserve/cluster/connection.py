@@ -8,11 +8,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import AuthenticationError, RayError
+from ray.exceptions import AuthenticationError, RayError, RaySystemError
 
 from opserve.pool.health import STUCK
 from opserve.problems import StartError
 from opserve.protocol.environment import WORKER_ENVIRONMENT
+from opserve.protocol.jobs import Usage
 from opserve_kernels.errors import quote
 
 NAMESPACE = "opserve"
@@ -75,8 +76,7 @@ def stop_actors() -> tuple[list[str], list[str]]:
         for name in [KEEPER] if KEEPER in names else names:
             with contextlib.suppress(ValueError):  # it has just gone
                 actors[name] = ray.get_actor(name)
-        # Neither the keeper nor an earlier release's worker has anything to save.
-        saving = {n: a.shut_down.remote() for n, a in actors.items() if hasattr(a, "shut_down")}
+        saving = {n: a.shut_down.remote() for n, a in actors.items() if n != KEEPER}
         for name, actor in actors.items():
             if name in saving:
                 failures += [f"{name}: {cause}" for cause in _await_saving(actor, saving[name])]
@@ -86,12 +86,20 @@ def stop_actors() -> tuple[list[str], list[str]]:
     return list(stopped), failures
 
 
+def _usage_of(actor: Any) -> Usage:
+    try:
+        usage: Usage = ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage
+    except RaySystemError:  # another release's answer cannot be read, but its worker is saving
+        return Usage()
+    return usage
+
+
 def _await_saving(actor: Any, reply: Any) -> list[str]:
     """Wait for a worker to save its workspaces, while it makes progress. Returns the failures."""
     held = 0  # the workspaces of a worker that is dead already were lost before this stop
     try:
         while True:
-            usage = ray.get(actor.heartbeat.remote(), timeout=_SILENT_SECONDS).usage
+            usage = _usage_of(actor)
             held = max(held, usage.workspaces)
             if ray.wait([reply], timeout=1)[0]:
                 return list(ray.get(reply))

@@ -10,10 +10,9 @@ import ray
 from ray.exceptions import RayError
 
 from opserve.cluster import placement
-from opserve.cluster.messages import PoolSettings, Status
+from opserve.cluster.messages import POOL_VERSION, PoolSettings, Status
 from opserve.cluster.supervisor import Supervisor
 from opserve.pool.ledger import Ledger
-from opserve.version import VERSION
 
 NODE_POLL_SECONDS = 1
 ADOPTION_SECONDS = 5
@@ -36,7 +35,7 @@ class Keeper:
 
     async def version(self) -> str:
         """Every release must keep this method, and the keeper's name, to recognise the others."""
-        return VERSION
+        return POOL_VERSION
 
     async def join(self) -> tuple[bytes, PoolSettings]:
         return self._secret, self._settings

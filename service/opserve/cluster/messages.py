@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 from opserve.pool.handle import State
 from opserve.protocol.jobs import Answer, Hello, Usage
+from opserve.version import VERSION
 from opserve_kernels.ops.recipe import Recipe
+
+# What every part of a pool must agree on. Raise the number when a job or a message changes, since
+# builds between two releases share a version.
+POOL_VERSION = f"{VERSION} with job format 2"
 
 
 class PoolSettings(NamedTuple):

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from opserve.cluster import messages
+from opserve.cluster.messages import POOL_VERSION
 from opserve.cluster.remote import RemoteWorker
 from opserve.memory import SharedMemory
 from opserve.pool.base import LOST, Pool
@@ -19,7 +20,6 @@ from opserve.problems import ProblemError, StartError
 from opserve.protocol import jobs
 from opserve.protocol.link import HEARTBEAT_SECONDS
 from opserve.settings import Settings
-from opserve.version import VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +198,7 @@ class RayPool(Pool):
         """Keep a relay running. After any failure of the cluster, a new one joins it afresh."""
         while True:
             self._silent_ticks = 0
-            config = (self._address, VERSION, self._settings, self._last_cluster)
+            config = (self._address, POOL_VERSION, self._settings, self._last_cluster)
             with contextlib.suppress(OSError):
                 self._relay = Process(config, self._on_message, "opserve.cluster.relay")
                 await self._relay.run()

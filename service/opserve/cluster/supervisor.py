@@ -11,11 +11,10 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 
 from opserve.cluster.actor import Worker
 from opserve.cluster.connection import ACTOR_OPTIONS
-from opserve.cluster.messages import Heartbeat, Status
+from opserve.cluster.messages import POOL_VERSION, Heartbeat, Status
 from opserve.cluster.placement import WorkerSpec
 from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
 from opserve.protocol.link import HEARTBEAT_SECONDS
-from opserve.version import VERSION
 
 T = TypeVar("T")
 
@@ -86,7 +85,7 @@ class Supervisor:
         self._incarnation = await self._next_incarnation()
         greeting = self._actor.greet.remote(self.spec.config.plugins)
         started = await _wait_ticks(STARTING_TICKS, greeting) or await _wait_ticks(
-            STARTING_TICKS, self._actor.start.remote(VERSION, self.spec.config)
+            STARTING_TICKS, self._actor.start.remote(POOL_VERSION, self.spec.config)
         )
         if isinstance(started, str):
             return started
