@@ -58,8 +58,12 @@ def _attending(
     )
     attrs, specs = [turn, turn, paged], {name: spec_of(x) for name, x in given.items()}
     program = lower(ops, Graph(nodes, ("y",)), attrs, specs)
-    executable = open_backend("llvm", threads=threads).compile(program)
-    flat, y = {n: x.ravel() for n, x in tensors.items()}, np.empty_like(tensors["query"])
+    backend = open_backend("llvm", threads=threads)
+    executable = backend.compile(program)
+    flat, y = (
+        {n: backend.upload(x.ravel()) for n, x in tensors.items()},
+        np.empty_like(tensors["query"]),
+    )
 
     def attend() -> None:
         for own in pages:

@@ -42,7 +42,9 @@ def _as_mask(case: Case) -> tuple[HostArray, HostArray]:
             keys = given["pages"][number, page] * attrs["page_size"] + within
         slots[rows, keys] = own = distance.clip(-reach, reach) + reach
         is_seen = (-window < distance) & (distance < (1 if attrs["is_causal"] else window))
-        np.logaddexp.at(mask, (slice(None), rows, keys), np.where(is_seen, bias[:, own], -np.inf))
+        offsets = np.where(is_seen, bias[:, own], -np.inf)
+        for key, offset in zip(keys, offsets.transpose(2, 0, 1), strict=True):  # a page may repeat
+            mask[:, first:end, key] = np.logaddexp(mask[:, first:end, key], offset)
     return mask, slots
 
 
@@ -60,8 +62,8 @@ def _bound(case: Case) -> Bound:
     def packed(array: HostArray | float) -> HostArray:
         if not is_bias:
             return np.reshape(array, case.truth.shape)
-        np.add.at(sums := np.zeros(case.truth.shape), (slice(None), slots), array)
-        return sums
+        by_head, count = np.reshape(array, (len(mask), slots.size)), case.truth.shape[1]
+        return np.reshape([np.bincount(slots.ravel(), a, count) for a in by_head], case.truth.shape)
 
     promised, intermediates = packed(bound.promised), packed(bound.intermediates)
     return bound._replace(promised=promised, intermediates=intermediates)

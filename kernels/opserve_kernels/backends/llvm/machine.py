@@ -117,6 +117,10 @@ def replace_if(field: Field, old: int, new: int) -> bool:
 def copy_bytes(target: int, source: int, count: int) -> None: ...
 
 
+@in_ir(_ir("call void @llvm.prefetch.p0(ptr %address.p, i32 0, i32 2, i32 1)", at="address"))
+def fetch_line(address: int) -> None: ...
+
+
 @in_ir(_ir("call void @llvm.memset.p0.i64(ptr %target.p, i8 0, i64 %count, i1 false)", at="target"))
 def clear_bytes(target: int, count: int) -> None: ...
 

@@ -73,7 +73,7 @@ def _words(names: Sequence[str]) -> str:
     return ", ".join(f"i64 %{name}" for name in names)
 
 
-def _load_widened(name: str, dtype: str, wide: str, lanes: int) -> list[str]:
+def load_widened(name: str, dtype: str, wide: str, lanes: int) -> list[str]:
     """From NAME.at."""
     stored = f"<{lanes} x {TYPES[dtype]}>"
     if dtype == wide:
@@ -84,7 +84,7 @@ def _load_widened(name: str, dtype: str, wide: str, lanes: int) -> list[str]:
     return [f"{name}.stored = load {stored}, ptr {name}.at, align 1", *widening]
 
 
-def _load_spread(name: str, dtype: str, terms: int, lanes: int) -> list[str]:
+def load_spread(name: str, dtype: str, terms: int, lanes: int) -> list[str]:
     """The terms at NAME.at, in every lane."""
     once, repeats = f"<{terms} x {TYPES[dtype]}>", vector_of("i32", [*range(terms)] * lanes)
     return [
@@ -94,7 +94,7 @@ def _load_spread(name: str, dtype: str, terms: int, lanes: int) -> list[str]:
     ]
 
 
-def _prefetch(address: str) -> str:
+def prefetch(address: str) -> str:
     return f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
 
 
@@ -130,7 +130,7 @@ def _prefetches(height: int, width: int, panel_bytes: int) -> list[str]:
     lines = []
     for line in range(0, min(panel_bytes, CACHE_LINE * (2 if height > 2 else 4)), CACHE_LINE):
         lines += [f"%line{line} = getelementptr i8, ptr %line, i64 {line}"]
-        lines += [_prefetch(f"%line{line}")]
+        lines += [prefetch(f"%line{line}")]
     # The largest tile also fetches the next strip's rows of the left operand, each in turn. Smaller
     # ones have too few fmas to hide that. Rows a multiple of 4 KiB apart share a set of the cache,
     # where the fetched rows evict those in use and would halve a narrow tile's speed.
@@ -140,7 +140,7 @@ def _prefetches(height: int, width: int, panel_bytes: int) -> list[str]:
             "%next.down = mul i64 %next.row, %next.step",
             "%next.by = add i64 %next.down, %next.start",
             "%next = getelementptr i8, ptr %column, i64 %next.by",
-            _prefetch("%next"),
+            prefetch("%next"),
         ]
     return lines
 
@@ -178,11 +178,11 @@ def _function(format: Format, body: Body, lanes: int, height: int, width: int) -
     for column in range(width):
         name = f"%b{column}"
         loop.append(f"{name}.at = getelementptr {stored}, ptr %panel, i64 {column}")
-        loop += _load_widened(name, format.right, body.operands, terms * lanes)
+        loop += load_widened(name, format.right, body.operands, terms * lanes)
     for row, column, cell in cells:
         if column == 0:
             loop.append(f"%x{row}.at = getelementptr i8, ptr %column, i64 %a{row}.by")
-            loop += _load_spread(f"%x{row}", body.operands, terms, lanes)
+            loop += load_spread(f"%x{row}", body.operands, terms, lanes)
         names = {"new": f"%new{cell}", "old": f"%old{cell}", "a": f"%x{row}", "b": f"%b{column}"}
         loop.append(body.text.format(**names, lanes=lanes, values=terms * lanes))
     loop += _prefetches(height, width, width * terms * lanes * ITEM_BYTES[format.right])
@@ -232,8 +232,8 @@ def _turning_function(format: Format, body: Body, lanes: int) -> str:
         loop += [
             f"{name}.at = getelementptr i8, ptr {previous}, i64 {'%b_step' if column else 0}",
             f"{name}.ahead = getelementptr i8, ptr {name}.at, i64 %ahead",
-            _prefetch(f"{name}.ahead"),
-            *_load_widened(name, format.right, body.operands, lanes),
+            prefetch(f"{name}.ahead"),
+            *load_widened(name, format.right, body.operands, lanes),
         ]
     loop += [
         *transposed("%b", element, lanes),
@@ -243,7 +243,7 @@ def _turning_function(format: Format, body: Body, lanes: int) -> str:
         a, b, old, new = f"%x{term}", f"%b{lanes}.{term}", f"%sum{term}", f"%sum{term + 1}"
         loop += [
             f"{a}.at = getelementptr {element}, ptr %terms.at, i64 {term}",
-            *_load_spread(a, body.operands, 1, lanes),
+            *load_spread(a, body.operands, 1, lanes),
             body.text.format(new=new, old=old, a=a, b=b, lanes=lanes, values=lanes),
         ]
     pointers = [f"%{name}.p = inttoptr i64 %{name} to ptr" for name in ("a", "b", "earlier", "out")]

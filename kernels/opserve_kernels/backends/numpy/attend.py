@@ -93,4 +93,5 @@ def _attend(
         case "value_grad":
             out[shared] += (weights * kept).T @ upstream
         case _:
-            np.add.at(out, (matrix, rows[:, np.newaxis], head, slots), gradient)
+            for row, of_row, terms in zip(rows, slots, gradient, strict=True):
+                out[matrix, row, head] = np.bincount(of_row, terms, out.shape[3])

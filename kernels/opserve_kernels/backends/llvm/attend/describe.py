@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from opserve_kernels.backends.llvm.attend.records import (
     Tile,
 )
 from opserve_kernels.backends.llvm.attend.tickets import run_attend
+from opserve_kernels.backends.llvm.attend.turning import turning_kernels
 from opserve_kernels.backends.llvm.copying import ENDLESS
 from opserve_kernels.backends.llvm.jit import Compiled
 from opserve_kernels.backends.llvm.microkernel import TALL, Sweep
@@ -163,7 +164,9 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
         formulas = [_backward_formula(new_recipe(), step), *[_UNUSED] * 5]
     else:
         formulas = _forward_formulas(new_recipe, step)
-    tensors = [_heads(packer, tensor, axes) for tensor, axes in step.by_heads]
+    names = [name for name, kind in fields_of(Attending).items() if kind is Heads]
+    given = (_heads(packer, tensor, axes) for tensor, axes in step.by_heads)
+    tensors: dict[str, Any] = dict(zip(names, given, strict=True))
     batch, rows, heads, _ = step.out.shape
     ticket_rows, ticket_heads = _ticket_shape(step, threads)
     row_tickets = -(-rows // ticket_rows)
@@ -183,15 +186,16 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
         *[most_rows * item] * 5,
     ]
     record = Attending(
-        _loops().address("run_attend"), get_args(Gives).index(step.gives), *tensors,
+        _loops().address("run_attend"), get_args(Gives).index(step.gives), **tensors,
         item=item, hidden=int(np.array(-np.inf, dtype).view(f"i{item}")),
         query_rows=query.shape[1], key_rows=key.shape[1], heads=query.shape[2],
         group=query.shape[2] // key.shape[2], sequences=sequences.query_starts.size - 1,
         longest=sequences.longest, page_rows=sequences.page_rows or ENDLESS,
-        before=before, after=after,
+        last_page=key.shape[1] // (sequences.page_rows or 1) - 1, before=before, after=after,
         ticket_rows=ticket_rows, ticket_heads=ticket_heads, row_tickets=row_tickets,
         stored=compile_microkernels(FORMATS[dtype, key.dtype, dtype]),
         working=compile_microkernels(FORMATS[dtype, dtype, dtype]), formulas=Formulas(*formulas),
+        turning=turning_kernels(FORMATS[dtype, key.dtype, dtype]),
         tile=tile, sweep=sweep, buffers=buffers, places=list(map(packer.reserve, buffer_bytes)),
         sums_row=sums_row, scores_row=scores_row,
     )  # fmt: skip

@@ -1,15 +1,17 @@
 """The matrix products of one tile of attention."""
 
 from opserve_kernels.backends.llvm.attend.records import ABSENT, Heads, Tile, element_at
+from opserve_kernels.backends.llvm.attend.turning import MOST_ROWS
 from opserve_kernels.backends.llvm.copying import copy_block
-from opserve_kernels.backends.llvm.machine import load_int64
+from opserve_kernels.backends.llvm.machine import clear_bytes, fetch_line, load_int64
 from opserve_kernels.backends.llvm.microkernel import TALL
 from opserve_kernels.backends.llvm.native import call, inlined, native
 from opserve_kernels.backends.llvm.product import Microkernels, narrowest
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.ir.attending import KEY_BLOCK
 
-TURNED_ROWS = 2  # for more, packing a panel of keys once is quicker than turning it for each
+TURNED_ROWS = 8  # for more, packing a panel of keys once is quicker than turning it for each
+QUARTER = KEY_BLOCK // 4
 STREAMED_KEYS = 16  # their values are read across before the next ones', as they lie in memory
 
 
@@ -19,7 +21,7 @@ def _key_at(tile: Tile, tensor: Heads, position: int) -> int:
     task, row = tile.task, tile.key_start + position
     if task.pages.slot != ABSENT:
         page = load_int64(element_at(tile, task.pages, tile.sequence, position // task.page_rows))
-        page = max(0, min(page, task.key_rows // task.page_rows - 1))
+        page = max(0, min(page, task.last_page))
         row = page * task.page_rows + position % task.page_rows
     return element_at(tile, tensor, row, tile.shared_head)
 
@@ -67,22 +69,41 @@ def load_rows(tile: Tile, tensor: Heads, buffer: int) -> None:
         copy_block(to, pitch, item, source, tensor.row, tensor.step, rows, tensor.size, item)
 
 
-@inlined
-def _has_whole_vectors(kernels: Microkernels, tensor: Heads) -> bool:
-    """Whether a microkernel can read its rows where they lie, and stay inside them."""
-    lanes = kernels.widths[kernels.last].columns
-    return tensor.step == tensor.item and tensor.size % lanes == 0
+@native
+def _aim_ahead(tile: Tile, tensor: Heads, block: int, done: int) -> int:
+    """Where the fetching of a block has got to once `done` keys of this one have been used, as an
+    offset from each `tile.ahead`. Fewer streams than four come more slowly than memory could."""
+    within, last = done // 4 % tile.task.page_rows, tile.key_count - 1
+    if within == 0:
+        tile.ahead0 = _key_at(tile, tensor, min(block + done // 4, last))
+        tile.ahead1 = _key_at(tile, tensor, min(block + done // 4 + QUARTER, last))
+        tile.ahead2 = _key_at(tile, tensor, min(block + done // 4 + 2 * QUARTER, last))
+        tile.ahead3 = _key_at(tile, tensor, min(block + done // 4 + 3 * QUARTER, last))
+    return within * tensor.row
 
 
 @inlined
-def _turn(tile: Tile, left: int, right: Heads, out: int, position: int) -> None:
-    """A panel of scores for a row or two, without packing it. Their values are fetched too."""
-    task, kernels, source = tile.task, tile.task.stored, _key_at(tile, right, position)
-    ahead = _key_at(tile, task.value, position) - source
-    for key in range(0, kernels.widths[0].columns, kernels.widths[kernels.last].columns):
-        for row in range(tile.heads * tile.queries):
-            a, to = left + row * task.sums_row, out + row * task.scores_row + key * task.item
-            call(kernels.turning, a, source + key * right.row, right.row, right.size, 0, to, ahead)
+def _turn(tile: Tile, left: int, right: Heads, out: int) -> int:
+    """The scores of a few rows, which use a key too little to pack it. The block's values are
+    fetched meanwhile. Returns how many keys it has done."""
+    task, rows, done = tile.task, tile.heads * tile.queries, 0
+    lanes = task.stored.widths[task.stored.last].columns
+    if rows > TURNED_ROWS or right.step != right.item or (right.size | task.page_rows) % lanes:
+        return 0
+    while done + 2 * lanes <= tile.keys:
+        position = tile.first_key + done
+        low, high = _key_at(tile, right, position), _key_at(tile, right, position + lanes)
+        by = _aim_ahead(tile, task.value, tile.first_key, done)
+        for row in range(0, rows, MOST_ROWS):
+            kernel = task.turning[min(rows - row, MOST_ROWS) - 1]
+            a, to = left + row * task.sums_row, out + row * task.scores_row + done * task.item
+            call(
+                kernel, a, low, high, to,
+                tile.ahead0 + by, tile.ahead1 + by, tile.ahead2 + by, tile.ahead3 + by,
+                task.sums_row, right.row, right.size, task.scores_row, right.size * right.item,
+            )  # fmt: skip
+        done += 2 * lanes
+    return done
 
 
 @native
@@ -94,15 +115,11 @@ def multiply_by_rows(tile: Tile, left: int, right: Heads, out: int) -> None:
     sweep.b, sweep.b_row, sweep.terms = tile.buffers.panel, width * right.item, right.size
     sweep.start, sweep.earlier, sweep.sums_row = 0, 0, 0
     sweep.out, sweep.out_row = out, task.scores_row
-    rows, may_turn = tile.heads * tile.queries, _has_whole_vectors(task.stored, right)
-    for first in range(0, tile.keys, width):
+    for first in range(_turn(tile, left, right, out), tile.keys, width):
         count, position = min(width, tile.keys - first), tile.first_key + first
-        if may_turn and rows <= TURNED_ROWS and min(count, _left_in_page(tile, position)) == width:
-            _turn(tile, left, right, out + first * task.item, position)
-        else:
-            _pack(tile, right, position, count, 0, right.size, right.item, sweep.b_row)
-            values = _key_at(tile, task.value, position)
-            _sweep(tile, task.stored, rows, first, count, values, CACHE_LINE)
+        _pack(tile, right, position, count, 0, right.size, right.item, sweep.b_row)
+        values = _key_at(tile, task.value, position)
+        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, values, CACHE_LINE)
 
 
 @inlined
@@ -119,6 +136,9 @@ def _add_in_place(tile: Tile, right: Heads) -> None:
     and the next block's keys are fetched meanwhile."""
     task, sweep, chains, done = tile.task, tile.sweep, tile.buffers.panel, 0
     width, rows = task.stored.widths[0].columns, tile.heads * tile.queries
+    if rows > 1 and rows % 2:  # a strip of one more is quicker than a further strip of one
+        clear_bytes(tile.buffers.scores + rows * task.scores_row, task.scores_row)
+        rows += 1
     while done < tile.keys:
         position = tile.first_key + done
         sweep.terms = min(tile.keys - done, min(_left_in_page(tile, position), STREAMED_KEYS))
@@ -127,10 +147,19 @@ def _add_in_place(tile: Tile, right: Heads) -> None:
         sweep.earlier = tile.buffers.sums if is_last else 0
         sweep.out = tile.buffers.sums if is_last else chains
         source = _key_at(tile, right, position)
-        ahead = _key_at(tile, task.key, min(position + KEY_BLOCK, tile.key_count - 1))
+        by, line = _aim_ahead(tile, task.key, tile.first_key + tile.keys, done), 0
         for first in range(0, right.size, width):
             sweep.b, sweep.b_row = source + first * right.item, right.row
-            _sweep(tile, task.stored, rows, first, width, ahead + first * right.item, task.key.row)
+            _sweep(tile, task.stored, rows, first, width, source, 0)
+            # As much is fetched as was read, so that it is spread evenly among the sums.
+            for _ in range(width * right.item * STREAMED_KEYS // (4 * CACHE_LINE)):
+                fetch_line(tile.ahead0 + by + line)
+                fetch_line(tile.ahead1 + by + line)
+                fetch_line(tile.ahead2 + by + line)
+                fetch_line(tile.ahead3 + by + line)
+                line += CACHE_LINE
+                if line >= task.key.size * right.item:
+                    by, line = by + task.key.row, 0
         done += sweep.terms
 
 

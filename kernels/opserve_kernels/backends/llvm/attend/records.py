@@ -67,6 +67,7 @@ class Attending:
     sequences: int
     longest: int
     page_rows: int
+    last_page: int
     before: int
     after: int
     ticket_rows: int
@@ -74,6 +75,7 @@ class Attending:
     row_tickets: int
     stored: Microkernels  # for keys and values
     working: Microkernels
+    turning: list[int]  # the addresses of `turning_kernels`
     formulas: Formulas
     tile: int  # these are places in scratch memory
     sweep: int
@@ -122,6 +124,10 @@ class Tile:
     key_count: int  # of the sequence
     first_key: int  # a position
     keys: int
+    ahead0: int  # the places in four quarters of a block that are being fetched
+    ahead1: int
+    ahead2: int
+    ahead3: int
     streams: int  # how many the next formula has been given
 
 
