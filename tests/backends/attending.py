@@ -20,6 +20,13 @@ SCALE, P, DRAWS = 0.3, 0.25, Draws(seed=7, offset=1, stream=2)
 LEARNED = ("query", "key", "value", "bias")
 
 
+def assert_right(case, results):
+    for name, wanted in case.expected().items():
+        digits = {"float64": 1e-12, "float32": 2e-5}.get(results[name].dtype.name, 1e-2)
+        slack = digits * max(1, np.abs(wanted).max())
+        np.testing.assert_allclose(results[name].astype(float), wanted, 0, slack, err_msg=name)
+
+
 def starts_of(lengths, first=0):
     return np.cumsum([first, *lengths], dtype=np.int64)
 
@@ -50,6 +57,11 @@ class Case:
             name: builder.transpose(x, np.argsort(self.orders.get(name, [0])).tolist())
             for name, x in inputs.items()
         }
+        results = self.record(builder, given)
+        whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
+        return Program(inputs, whole, builder.steps)
+
+    def record(self, builder, given):
         first, working = len(builder.steps), given["query"].dtype
         kept = builder.number(math.ceil(P * 2**24), "int32"), builder.number(1 / (1 - P), working)
         starts = given["query_starts"], given["key_starts"]
@@ -65,8 +77,7 @@ class Case:
             learned = {name: given[name] for name in LEARNED if name in given}
             upstream = [(results["out"], given["upstream"])]
             results |= derive(builder, builder.steps[first:], upstream, learned)
-        whole = {name: t if t.is_whole else builder.copy(t) for name, t in results.items()}
-        return Program(inputs, whole, builder.steps)
+        return results
 
     def run(self, backend):
         return run_program(backend, self.program(), [], self.stored)

@@ -8,7 +8,7 @@ import pytest
 
 from opserve_kernels.backends import open_backend
 from opserve_kernels.execute import execute
-from tests.backends.attending import Case, random_case, starts_of
+from tests.backends.attending import Case, assert_right, random_case, starts_of
 from tests.backends.paths.guards import Guards
 from tests.graphs.support import backend, run_executable
 from tests.ops.accuracy import assert_same_bits
@@ -20,13 +20,6 @@ SHORT = {"lengths": (0, 1, 2, 7, 33, 100), "sizes": (1, 5, 16, 40)}  # a simulat
 def seeds(quick, all_told):
     slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, all_told))
     return [*range(quick), *slow]
-
-
-def assert_right(case, results):
-    for name, wanted in case.expected().items():
-        digits = {"float64": 1e-12, "float32": 2e-5}.get(results[name].dtype.name, 1e-2)
-        slack = digits * max(1, np.abs(wanted).max())
-        np.testing.assert_allclose(results[name].astype(float), wanted, 0, slack, err_msg=name)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 100))
@@ -106,7 +99,7 @@ def test_decoding_from_pages_gives_the_bits_of_the_whole_prompt(name, dtype, win
     del case.arrays["upstream"]
     whole, pages = case.run(backend(name))["out"], rng.permutation(length // page_rows)
     places = (pages[:, np.newaxis] * page_rows + np.arange(page_rows)).ravel()
-    for chunk in (1, 9):
+    for chunk in (1, 9) if name == "simulated" else (1, 2, 3, 4, 9):
         cache = {n: np.full_like(case.arrays[n], np.nan) for n in ("key", "value")}
         arrays = cache | {"query": case.arrays["query"][:, :chunk], "pages": pages[np.newaxis]}
         arrays |= dict.fromkeys(["query_starts", "key_starts"], starts_of([chunk]))

@@ -32,6 +32,12 @@ PLANTED = {
     "attention takes regrouped weights for its rows": (
         "compiler.block", " and x.size == math.prod(self._shape)", "", "attention",
     ),
+    "a few queries turn keys from pages of any size": (
+        "backends.llvm.attend.products", "(right.size | task.page_rows)", "right.size", "attend",
+    ),
+    "rows are written over a table that is still to be read": (
+        "compiler.updates", "{*still_needed, *others}", "still_needed", "write_rows",
+    ),
     "a result with gaps is not cleared": (
         "compiler.fuse", "step.reads) < out.size", "step.reads) < 0", "assemble",
     ),
@@ -90,9 +96,10 @@ def test_llvm_takes_every_path_to_the_right_answer():
 def test_each_cpus_tiles_take_every_path_of_a_product(registers):
     if registers == host_registers():
         pytest.skip("the main run has these")
-    families = "--family", "product", "--family", "attention"
+    families = "--family=product", "--family=attention", "--family=attend"
     paths = paths_of(60, "--products", PRODUCTS, *families, "--registers", *registers, "--reach")
     own = ("a product ", "_prefetches", "_sweep_panel", "_turn_columns", "add_terms")
+    own += ("_turn:", "_aim_ahead", "_add_in_place", "add_over_keys", "multiply_by_rows")
     paths = {path: is_it for path, is_it in paths.items() if path.startswith(own)}
     assert_reached(paths, but=() if registers[1] == 32 else "_prefetches:")
 
@@ -107,6 +114,7 @@ def test_cuda_takes_every_path_to_the_right_answer():
     """The simulated GPU guards its own memory. Its kernels are slow to build, so few differ."""
     require("g++")
     families = ("product", "elementwise", "reduction", "gather", "scatter", "top_k", "assemble")
+    families += ("write_rows", "attend")
     paths = paths_of(
         *(25, "--products", 100, "--backend", "simulated", "--reach", "--most-elements", 4000),
         *(f"--family={family}" for family in families),

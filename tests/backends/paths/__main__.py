@@ -22,10 +22,11 @@ CHOOSERS = {
             for name in (
                 *("product_tiles", "operands", "tiling", "block_tiles", "indexing"),
                 *("render", "totals", "draws", "bfloat16", "microkernel"),
+                *("attend.describe", "attend.turning"),
             )
         ),
     ],
-    "numpy": ["backends.numpy.backend", "backends.numpy.passes"],
+    "numpy": ["backends.numpy.backend", "backends.numpy.passes", "backends.numpy.attend"],
     "simulated": [f"backends.cuda.{name}" for name in ("arguments", "launches", "product")],
 }
 
@@ -40,14 +41,14 @@ def _as_on_another_cpu(registers):
 def _open_backends(name):
     """Thresholds that only save time are lowered, so that small cases reach what lies past them."""
     from opserve_kernels.backends import open_backend
-    from opserve_kernels.backends.llvm import backend, product_tiles, tiling
+    from opserve_kernels.backends.llvm import backend, indexing, product_tiles, tiling
     from opserve_kernels.backends.numpy import backend as numpy_backend
     from opserve_kernels.compiler import memory, updates
     from tests.support.simulated_gpu import simulated_backend
 
     assert product_tiles.host_registers is jit.host_registers
     updates.LEAST_SAVED_BYTES, tiling.UNCACHED_BYTES = 1, 4096
-    memory._LARGE_ARENA = 1 << 16
+    memory._LARGE_ARENA, indexing.COPIED_BYTES = 1 << 16, 1000
     backend.NANOSECONDS_PER_THREAD, product_tiles.SHARED_FLOPS = 1000, 1e4
     numpy_backend.SIDE, numpy_backend.TERMS = 64, 256
     numpy_backend.INDEXED_AT_ONCE = 1000

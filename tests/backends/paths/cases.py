@@ -11,6 +11,7 @@ from opserve_kernels.ir.formula.expr import identity, seldom, select
 from opserve_kernels.ir.formula.philox import Draws
 from opserve_kernels.local import run_on
 from opserve_kernels.ops.registry import builtin_ops
+from tests.backends import attending
 from tests.backends.paths.twins import Twin
 
 # Sizes at and around a vector, a strip, a square, a panel, a chain of terms and a tile.
@@ -287,6 +288,31 @@ def scatter(case):
     case.want(Twin(case.builder.scatter(updates.tensor, index, count), sums))
 
 
+def write_rows(case):
+    """Its index is sometimes outside the table. The table may be kept, and be read afterwards."""
+    random = case.random
+    outer, count, written, inner = case.sizes(TINY, SHORT, ANY, [*TINY, *ANY], most=200_000)
+    dtype, is_kept = case.dtype(EVERY_DTYPE), random.random() < 0.5
+    table = case.operand(dtype, (outer, count, inner), views=["plain"] * is_kept)
+    rows = case.operand(dtype, (outer, written, inner))
+    if written <= count and random.random() < 0.2:
+        rows = case.slice(table, (range(outer), range(written)[::-1], range(inner)))
+    index = case.operand(case.dtype(INDICES), (written,), between=(-2, count))
+    values = table.values.copy()
+    for number, place in enumerate(index.values.astype(int)):
+        if 0 <= place < count:
+            values[:, place] = rows.values[:, number]
+    out = Twin(case.builder.write_rows(table.tensor, index.tensor, rows.tensor), values)
+    case.replaces += [(case.want(out), "x0")] * is_kept
+    for read in (out, table):
+        if random.random() < 0.4:
+            indices, places = _index(case, (outer, 3, inner), count)
+            case.want(Twin(case.builder.gather(read.tensor, indices), read.values[places]))
+            if random.random() < 0.3:  # a check that needs it, and passes
+                small = case.convert(read, "int32").tensor
+                case.builder.check_indices("small", small, range(-3, 4), out.tensor)
+
+
 def top_k(case):
     shape = case.sizes(ANY, [*SHORT, *LONG, 4097, 20_000], most=40_000)
     keys = case.operand("int64", shape, between=(-shape[1], case.random.choice([0, 1000])))
@@ -449,10 +475,34 @@ def op(case):
         case.want(Twin(results[output], values.astype(np.float64)))
 
 
+def attend(case):
+    """The step on views. It must have its bits on plain copies, which must follow the formulas."""
+    random, dtype = case.random, case.dtype([*FLOATS, "float32"])
+    lengths = (0, 1, 2, 3, 7, 33, 70, case.sizes([100, 270], [20])[0])
+    given = attending.random_case(random.getrandbits(32), lengths, [dtype], (1, 5, 16, 64, 64, 80))
+    twins, given.orders = {}, {}
+    for name, array in given.arrays.items():
+        if array.dtype.kind == "i" or name == "mask":
+            twins[name] = case.operand(array.dtype.name, array.shape, values=array)
+        else:
+            contiguous = random.choice([None, -1])
+            twins[name] = case.operand(array.dtype.name, array.shape, contiguous=contiguous)
+        given.arrays[name] = twins[name].values.astype(array.dtype, order="C")
+    is_cut_short = random.random() < 0.2  # an op would refuse it
+    given.longest = max(1, given.longest // 2) if is_cut_short else given.longest
+    plain = given.run(_plain_backend())
+    if not is_cut_short:
+        attending.assert_right(given, plain)
+    case.tolerance = 1e-4 if dtype in ("float32", "float64") else 0.02
+    results = given.record(case.builder, {name: twin.tensor for name, twin in twins.items()})
+    for name, values in plain.items():
+        case.want(Twin(results[name], values.astype(np.float64)))
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
-        *(product, elementwise, reduction, rows, attention),
-        *(gather, scatter, top_k, index_check, assemble, update, mixture, op),
+        *(product, elementwise, reduction, rows, attention, attend),
+        *(gather, scatter, write_rows, top_k, index_check, assemble, update, mixture, op),
     )
 }

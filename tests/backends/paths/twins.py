@@ -53,6 +53,7 @@ IN_PAIRS = FORMATS["bfloat16", "bfloat16", "bfloat16"]._replace(
     ),
 )
 EVERY_FORMAT = [*FORMATS.values(), IN_PAIRS]
+REPEATING = ("expanded", "windows", "batch broadcast")  # these cannot hold any values
 
 
 class Twin(NamedTuple):
@@ -136,10 +137,11 @@ class Case:
                 return sizes
         return tuple(map(min, choices))
 
-    def operand(self, dtype, shape, *, contiguous=None, views=None, between=(-3, 3)):
+    def operand(self, dtype, shape, *, contiguous=None, views=None, between=(-3, 3), values=None):
         """A view of a new input. What the view leaves out of that input is poison."""
         random = self.random
-        views = views or random.sample(VIEWS, random.choice([1, 1, 2, 3]))
+        possible = VIEWS if values is None else [view for view in VIEWS if view not in REPEATING]
+        views = views or random.sample(possible, random.choice([1, 1, 2, 3]))
         self.views.append(views)
         strides = strides_of(random, shape, views, contiguous and contiguous % len(shape))
         reaches = [stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True)]
@@ -151,7 +153,8 @@ class Case:
         flat = self.arrays[name] = self.guards.poisoned(self.inputs[name].size, dtype)
         view = as_strided(flat[offset:], shape, [stride * flat.itemsize for stride in strides])
         low, high = (0, 1 if dtype == "bool" else 3) if dtype in MASKS else between
-        view[...] = self._numbers.integers(low, high + 1, shape, np.int32)
+        drawn = self._numbers.integers(low, high + 1, shape, np.int32)
+        view[...] = drawn if values is None else values
         tensor = self.inputs[name]._replace(
             shape=shape, size=math.prod(shape), strides=strides, offset=offset
         )
