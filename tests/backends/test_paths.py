@@ -129,6 +129,6 @@ def test_cuda_takes_every_path_to_the_right_answer():
 @pytest.mark.parametrize(("module", "old", "new", "family"), PLANTED.values(), ids=PLANTED)
 def test_a_missing_precondition_is_caught(module, old, new, family):
     plant = PLANT.format(module, old=old, new=new)
-    ended = run_cases(150, "--family", family, first=plant)
+    ended = run_cases(150, "--products", PRODUCTS, "--family", family, first=plant)
     assert ended.stdout.splitlines()[-1].startswith(f"{family} ")
     assert "Segmentation fault" in ended.stderr or ", and not " in ended.stderr, ended.stderr
