@@ -43,6 +43,11 @@ class Cache(Generic[T]):
             while self._room < 0 and len(self._entries) > 1:
                 self._drop(next(iter(self._entries)))
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._drop(key)
+
     def drop_if(self, is_unwanted: Callable[[T], bool]) -> None:
         with self._lock:
             for key in [key for key, entry in self._entries.items() if is_unwanted(entry[0])]:

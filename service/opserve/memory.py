@@ -82,6 +82,7 @@ class SharedMemory:
         self.mapped = 0
         self.on_close: Callable[[int], object] = lambda number: None  # called from any thread
         self.headroom = min(self.budget // 16, 64 << 20)
+        self.call_limit = self.budget - self.headroom
         self._bytes = Quota(self.budget, self.headroom // 2)
         self._lent = Quota(settings.buffer_limit, settings.buffer_limit // 16)
         self._idle: OrderedDict[Buffer, None] = OrderedDict()  # the longest idle first
@@ -103,7 +104,7 @@ class SharedMemory:
             self._bytes.add(arena.owner, nbytes)
 
     def _check_room(self, arena: "Arena", nbytes: int) -> None:
-        own, for_large_calls = arena.charged + nbytes, self.budget - self.headroom
+        own, for_large_calls = arena.charged + nbytes, self.call_limit
         if own > for_large_calls:
             raise too_large(
                 "memory", for_large_calls, "bytes for one call", "max-inflight-bytes", own
@@ -204,6 +205,10 @@ class Arena(Memory):
         self._shared = shared
         self._open: Buffer | None = None  # the buffer with the most room left, and how much
         self._room = -1
+
+    @property
+    def limit(self) -> int:
+        return self._shared.call_limit
 
     def reserve(self, nbytes: int) -> None:
         self._shared.charge(self, nbytes)

@@ -25,12 +25,12 @@ from tests.graphs.support import OPS, backend, checked, flat, node, parsed
 MIB = 1 << 20
 
 
-def compile_in(worker, nodes, inputs, outputs):
+def compile_in(worker, nodes, inputs, outputs, **options):
     graph, attrs = parsed(nodes, outputs)
     specs = {name: spec_of(array) for name, array in inputs.items()}
     values = pickle.dumps([each.model_dump(exclude_unset=True) for each in attrs])
     structure = pack_structure(graph, specs, Uses({}, {}))
-    return structure, worker.compile(structure, values)
+    return structure, worker.compile(structure, values, **options)
 
 
 def chain(length, op="relu"):
@@ -86,6 +86,21 @@ def test_a_programs_own_constants_count_and_a_stored_ops_do_not():
 
     assert own_bytes(np.zeros(4 * MIB, "u1")) > 4 * MIB
     assert own_bytes(np.frombuffer(bytes(4 * MIB), "u1")) < MIB
+
+
+def test_a_worker_judges_a_run_by_its_own_back_end():
+    """The run's check may have gone to a worker that holds less."""
+    nodes = [
+        node("matmul", "x y", "wide"),
+        node("softmax", "wide", "p"),
+        node("matmul", "p x", "z"),
+    ]
+    inputs = {"x": np.ones((2, 1024, 8), "f4"), "y": np.ones((2, 8, 1024), "f4")}
+    in_tiles, plain = (executables.Executables(backend(n), OPS, 1 << 30) for n in ("llvm", "numpy"))
+    structure, compiled = compile_in(in_tiles, nodes, inputs, ["z"], max_result_bytes=MIB)
+    assert in_tiles.program(structure, b"") is compiled.program  # as a batch's proof asks for it
+    with pytest.raises(ProblemError, match="at most 1048576 bytes held at once"):
+        compile_in(plain, nodes, inputs, ["z"], max_result_bytes=MIB)
 
 
 def test_a_gpus_copy_of_an_expanded_operand_counts():

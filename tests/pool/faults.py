@@ -49,7 +49,8 @@ class Faults:
         return {int(pid): keys for keys, pid in self._read("keys")}
 
     def calls(self, function):
-        """How often the service's processes have called `parse_nodes` or `lower`."""
+        """How often a front end has come to `parse_nodes` or a call's `outline`, or a worker has
+        come to `lower` or `compile` a program."""
         return len(self._read(function))
 
     def callers(self, function):

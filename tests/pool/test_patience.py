@@ -19,13 +19,13 @@ def test_a_worker_is_stuck_in_a_run_but_never_in_compiling(tmp_path):
     environment = {**faults.environment, "FAULTS_STUCK_SECONDS": "1"}
     with Server("--cpu-workers", 2, env=environment) as server, ThreadPoolExecutor(2) as threads:
         pids = [worker["pid"] for worker in server.workers()]
-        faults.hold("lower", pids[0])
+        faults.hold("compile", pids[0])
         faults.hold("run", pids[1])
         compiling = threads.submit(server.http.post, "/graph", json=tagged("compile"))
-        wait_until(lambda: faults.calls("lower") == 2, what="the worker's lowering")
+        wait_until(lambda: faults.calls("compile"), what="the worker's compiling")
         running = threads.submit(server.http.post, "/graph", json=tagged("run"))
         wait_until(lambda: server.workers()[1]["restarts"], what="giving up on the run")
-        faults.release("lower")
+        faults.release("compile")
         assert compiling.result().status_code == running.result().status_code == 200
         assert server.workers()[0]["pid"] == pids[0]
 

@@ -70,12 +70,12 @@ def test_a_job_that_is_paused_many_times_gives_the_same_bits(pool, ops):
 def test_compiling_holds_up_no_other_call(pool, pids, faults, begin):
     assert pool.http.post("/graph", json=tagged("known")).is_success
     faults.reset()
-    faults.hold("lower", *pids)
+    faults.hold("compile", *pids)
     new = begin(tagged("new"))
-    wait_until(lambda: pids[0] in faults.callers("lower"))
+    wait_until(lambda: pids[0] in faults.callers("compile"))
     assert pool.http.post("/graph", json=tagged("known")).is_success
     assert not new.done()
-    faults.release("lower")
+    faults.release("compile")
     assert new.result().is_success
 
 
@@ -113,14 +113,14 @@ def test_a_workspace_does_not_expire_while_a_request_waits_in_the_front_end(
     pool, pids, faults, begin, make_workspace
 ):
     graph = tagged("checked", workspace=make_workspace(ttl=600))
-    graph["nodes"] += [node("relu", f"r{n}", x="out") for n in range(8)]  # checked on a thread
-    faults.hold("lower", pool.process.pid)
+    graph["nodes"] += [node("relu", f"r{n}", x="out") for n in range(130)]  # read on a thread
+    faults.hold("outline", pool.process.pid)
     waiting = begin(graph)
-    wait_until(lambda: pool.process.pid in faults.callers("lower"))
+    wait_until(lambda: pool.process.pid in faults.callers("outline"))
     faults.hold("expiry", *pids)
     wait_until(lambda: faults.calls("renewed"))
     faults.release("expiry")
-    faults.release("lower")
+    faults.release("outline")
     assert outputs_of(waiting.result()) == {"out": [2, 4]}
 
 

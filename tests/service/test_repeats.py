@@ -132,10 +132,10 @@ def test_a_long_graph_is_parsed_until_it_repeats_and_lowered_once(tmp_path):
 
         for x in range(8):
             run(x, 2)
-        assert (faults.calls("parse_nodes"), faults.calls("lower")) == (2, 2)
+        assert (faults.calls("parse_nodes"), faults.calls("lower")) == (2, 1)
         for rate in TIMES:
             run(1, rate + 3)
-        assert faults.calls("lower") == 2  # in the front end, and in the worker
+        assert faults.calls("lower") == 1
 
 
 def test_each_repeat_has_its_own_version_and_request_id(space):

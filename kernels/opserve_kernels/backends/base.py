@@ -89,6 +89,9 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...
 
+    def bytes_past(self, program: Program, limit: int) -> int | None:
+        return program.bytes_past(limit, tiled=self.runs_tiles, with_maps=self.maps_in_place)
+
     def compile_with_weights(self, program: Program, resident: Resident) -> Executable:
         """Compile a program whose weights are the same in every run. Runs still pass them."""
         return self.compile(program)

@@ -72,7 +72,7 @@ class Program:
         needed = _needed(steps, {tensor.storage for tensor in results.values()})
         self.steps = [step for step in needed if not isinstance(step, Constant)]
         self.constants = {s.out.storage: s.values for s in needed if isinstance(s, Constant)}
-        self._arena_bytes: dict[bool, int] = {}
+        self._judged: dict[tuple[bool, bool], Plan] = {}  # what `bytes_past` has planned
 
     @functools.cached_property
     def flops(self) -> int:
@@ -91,6 +91,8 @@ class Program:
     def plan_in_place(self, *, tiled: bool, with_maps: bool) -> Plan:
         """A plan that overwrites inputs, if that takes less memory than `plan`. It may not, since
         all that the updates read has to be held until they run."""
+        if judged := self._judged.get((tiled, with_maps)):
+            return judged
         replaced = updates.replaced_inputs(self.inputs, self.results, self._replaces)
         appends = updates.appends(self.steps, replaced) if replaced else set()
         replaced = {new: old for new, old in replaced.items() if with_maps or new in appends}
@@ -129,14 +131,15 @@ class Program:
         when = len(early) if late else None, not made_late.isdisjoint(wanted)
         return Plan(tasks, inputs, results, places, arena_bytes, overwrites, *when)
 
-    def bytes_past(self, limit: int, *, tiled: bool) -> int | None:
+    def bytes_past(self, limit: int, *, tiled: bool, with_maps: bool = False) -> int | None:
         """The most memory that a run holds at once beyond its inputs, if that is over `limit`."""
         results = sum(tensor.storage.nbytes for tensor in self.results.values())
         if results + self._unshared_bytes <= limit:  # so most programs need not be planned for this
             return None
-        if tiled not in self._arena_bytes:
-            self._arena_bytes[tiled] = self.plan(tiled=tiled).arena_bytes
-        peak = results + self._arena_bytes[tiled]
+        plan = self._judged[tiled, with_maps] = self.plan_in_place(tiled=tiled, with_maps=with_maps)
+        if plan.overwrites and results + plan.arena_bytes > limit:  # its arena may be the larger
+            plan = self.plan(tiled=tiled)
+        peak = results + plan.arena_bytes
         return peak if peak > limit else None
 
     @functools.cached_property

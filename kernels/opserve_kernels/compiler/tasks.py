@@ -94,7 +94,7 @@ def parts_of(task: Task) -> tuple[Task, ...]:
     if isinstance(task, Blocked):
         return tuple(inner for part in task.parts for inner in parts_of(part))
     if isinstance(task, Tiled):
-        return (*filter(None, (task.unfolding, task.product)), *task.passes)
+        return (*[part for part in (task.unfolding, task.product) if part], *task.passes)
     return (task,)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from opserve.caller import Caller
 from opserve.calls.call import Call
 from opserve.calls.deadlines import Deadline
-from opserve.calls.prepare import LONG_GRAPH, CheckReply, Prepared, Preparer
+from opserve.calls.prepare import LONG_GRAPH, CheckReply, Prepared, Preparer, Ready
 from opserve.offload import run_work
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Outcome, Placement, Ticket
@@ -62,8 +62,8 @@ class Dispatcher:
         self._pool.check_device(options.device)
         async with Deadline(options.timeout):
             if options.workspace is None:
-                prepared, inputs = await self._prepare(call, None, caller, check_reply)
-                return await self._submit(prepared, inputs, options.device, None, caller)
+                ready = await self._prepare(call, None, caller, check_reply)
+                return await self._submit(ready, options.device, None, caller)
             keep = call.prepared.job.keep if isinstance(call, KnownCall) else call.keep
             async with self._workspaces.open(
                 options.workspace, caller, options.if_version, is_change=bool(keep)
@@ -81,8 +81,8 @@ class Dispatcher:
                 ) as space:
                     await space.refresh()
                     stored = dict(space.tensors)
-            tiled = self._will_be_tiled(options.device, space)
-            return await self._preparer.describe(call, stored, caller.arena, tiled=tiled)
+            placement = space.placement if space else Placement(options.device)
+            return await self._preparer.describe(call, stored, placement, caller)
 
     async def run_in(
         self, space: OpenWorkspace, call: Call | KnownCall, caller: Caller, check_reply: CheckReply
@@ -100,15 +100,15 @@ class Dispatcher:
             await space.refresh()
         while True:
             try:
-                prepared, inputs = await self._prepare(call, space, caller, check_reply)
+                ready = await self._prepare(call, space, caller, check_reply)
             except (OpError, WireError, ProblemError):
                 if space.is_fresh:
                     raise
                 await space.refresh()
                 continue
             try:
-                async with self._room_for(prepared, space):
-                    result = await self._submit(prepared, inputs, device, space, caller)
+                async with self._room_for(ready.prepared, space):
+                    result = await self._submit(ready, device, space, caller)
             except ProblemError as problem:
                 await space.follow(problem)
                 continue
@@ -130,42 +130,31 @@ class Dispatcher:
         space: OpenWorkspace | None,
         caller: Caller,
         check_reply: CheckReply,
-    ) -> tuple[Prepared, dict[str, Place]]:
+    ) -> Ready:
         state = space.state if space else None
-        tiled = self._will_be_tiled(call.options.device, space)
         if isinstance(call, KnownCall):
             prepared = call.prepared
-            if prepared.tiled == tiled and prepared.layout == (state and state.layout):
+            if prepared.layout == (state and state.layout):
                 if (drawn := len(prepared.attrs.drawn)) or call.offset != prepared.offset:
                     is_long = drawn + len(prepared.attrs.lack_offsets) > LONG_GRAPH
                     draw = functools.partial(prepared.redrawn, call.offset)
                     prepared = await run_work(caller.arena, draw, is_long=is_long)
-                return prepared, call.inputs
+                return Ready(prepared, call.inputs)
             call = await call.decode()
-        return await self._preparer.prepare(call, state, caller.arena, check_reply, tiled=tiled)
-
-    def _will_be_tiled(self, device: str, space: OpenWorkspace | None) -> bool:
-        """Whether every worker that could get the job runs it in tiles, which takes less memory."""
-        for worker in [space.worker] if space else self._pool.workers:
-            if not (worker.hello and worker.hello.runs_tiles) and worker.fits(device):
-                return False
-        return True
+        placement = space.placement if space else Placement(call.options.device)
+        return await self._preparer.prepare(call, state, placement, caller, check_reply)
 
     async def _submit(
-        self,
-        prepared: Prepared,
-        inputs: dict[str, Place],
-        device: str,
-        space: OpenWorkspace | None,
-        caller: Caller,
+        self, ready: Ready, device: str, space: OpenWorkspace | None, caller: Caller
     ) -> Result:
-        arena, outputs, data = caller.arena, {}, {}
+        (prepared, inputs, check), arena, outputs, data = ready, caller.arena, {}, {}
         for value, (nbytes, size, dtype) in prepared.sizes.items():
             buffer, at, data[value] = arena.take(nbytes)
             outputs[value] = buffer, at, size, dtype
         job = prepared.job._replace(access=space.access) if space else prepared.job
         placement = space.placement if space else Placement(device)
         ticket = Ticket(job, placement, caller.team.name, arena, inputs, outputs, prepared.cost)
+        ticket.follows = check
         return Result(
             prepared, inputs, data, await self._pool.run(ticket, caller.request_id), space
         )

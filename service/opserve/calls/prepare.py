@@ -1,9 +1,9 @@
-"""Check a call and its limits, and put its inputs where a worker finds them."""
+"""Have a worker check a call at a new shape, and put its inputs where a worker finds them."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from opserve.caller import Caller
 from opserve.calls.attrs import UsedAttrs
 from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.batching import rows_of
@@ -11,36 +11,28 @@ from opserve.calls.call import Call, check_node_count
 from opserve.calls.stored import uses_of
 from opserve.memory import Arena
 from opserve.offload import run_work
-from opserve.problems import ProblemError, invalid, too_large
-from opserve.protocol.jobs import LEAST_COST, Run, WorkspaceState, pack_structure
+from opserve.pool.base import Pool
+from opserve.pool.ticket import Placement, Ticket
+from opserve.problems import invalid
+from opserve.protocol.jobs import LEAST_COST, Check, Checked, Run, WorkspaceState, pack_structure
 from opserve.protocol.link import Place
 from opserve.settings import Settings
 from opserve_client.wire import lists
 from opserve_client.wire.message import BareList, Ref, label
 from opserve_kernels.cache import Cache
-from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import Spec, spec_of
 from opserve_kernels.errors import quote
 from opserve_kernels.graph.composite import node_count
-from opserve_kernels.graph.lower import GraphLowering
-from opserve_kernels.ir.builder import Builder
-
-# Rough speeds of one CPU core. They are used to estimate jobs' costs, and to spread them over the
-# workers.
-BYTES_PER_SECOND = 4e9
-FLOPS_PER_SECOND = 5e10
-SECONDS_PER_STEP = 1e-6
-SECONDS_PER_TENSOR = 5e-6  # Python's overhead for each input and result
 
 # Longer graphs are handled on a thread, or they would block the event loop for milliseconds.
 LONG_GRAPH = 128
 LONG_LIST = 8192
 LONG_TO_LOWER = 4  # nodes
+SECONDS_TO_LOWER = 3e-5  # each node, roughly
 
 # The size of the cache of checked graphs. The largest graph takes about a quarter of it.
 CHECKED_BYTES = 32 << 20
 _ENTRY_BYTES, _RESULT_BYTES = 2048, 256
-_STEP_BYTES = 2048  # what Python's objects take for each step of a graph that is being checked
 
 CheckReply = Callable[[Mapping[str, Spec]], None]
 
@@ -57,7 +49,6 @@ class Prepared(NamedTuple):
     cost: float
     # The workspace's layout that the checks assumed.
     layout: int | None
-    tiled: bool
     offset: int  # the request's random offset, already applied to `attrs`
 
     def redrawn(self, offset: int) -> "Prepared":
@@ -67,76 +58,72 @@ class Prepared(NamedTuple):
         return self._replace(job=job, attrs=attrs, offset=offset)
 
 
+class Ready(NamedTuple):
+    prepared: Prepared
+    inputs: dict[str, Place]
+    check: Ticket | None = None  # if a worker has just lowered it
+
+
 class _Outline(NamedTuple):
-    refs: dict[str, str]
     specs: dict[str, Spec]
-    structure: bytes
-
-
-class _Checked(NamedTuple):
-    """What a front end keeps of a lowered program."""
-
-    results: dict[str, Spec]  # for a dry run, every value
-    cost: float
+    attrs: UsedAttrs
+    job: Run  # with no rows yet
 
 
 class Preparer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
+        self._pool = pool
         # Calls that differ only in run-time attributes or in wire format share an entry.
-        self._checked: Cache[_Checked] = Cache(CHECKED_BYTES)
+        self._checked: Cache[Checked] = Cache(CHECKED_BYTES)
 
     async def prepare(
         self,
         call: Call,
         workspace: WorkspaceState | None,
-        arena: Arena,
+        placement: Placement,
+        caller: Caller,
         check_reply: CheckReply,
-        *,
-        tiled: bool,
-    ) -> tuple[Prepared, dict[str, Place]]:
-        """Check a call. `check_reply` may refuse outputs. `tiled`: whether its worker tiles."""
-        stored = (workspace and workspace.tensors) or {}
+    ) -> Ready:
+        """Check a call. `check_reply` may refuse outputs."""
+        stored, arena = (workspace and workspace.tensors) or {}, caller.arena
         numbers = sum([len(t.values) for t in call.tensors.values() if isinstance(t, BareList)])
         size = len(call.attrs) + len(call.tensors) + len(call.outputs)
         is_long = size > LONG_GRAPH or numbers > LONG_LIST
-        refs, specs, structure = await run_work(
+        specs, attrs, job = await run_work(
             arena, lambda: self._outline(call, stored), is_long=is_long
         )
-        results, cost = self._checked.get((structure, tiled)) or await self._check_in_budget(
-            call, specs, structure, arena, tiled=tiled, is_long=is_long
-        )
+        check = None
+        if (checked := self._checked.get(job.structure)) is None:
+            checked, check = await self._check(call, job, placement, caller, is_long=is_long)
+            weight = _ENTRY_BYTES + len(job.structure) + _RESULT_BYTES * len(checked.results)
+            self._checked.put(job.structure, checked, weight)
+        results, cost = checked
 
-        def finish() -> tuple[Prepared, dict[str, Place]]:
+        def finish() -> Ready:
             outputs = {name: name for name in results} if call.graph.wants_all else call.outputs
             replied = {name: results[value] for name, value in outputs.items()}
             check_reply(replied)
             _check_condition(call, results)
             sizes = {outputs[name]: (s.nbytes, s.size, s.dtype) for name, s in replied.items()}
-            attrs, layout = UsedAttrs.of(call.graph, call.attrs), workspace and workspace.layout
-            attrs = attrs.with_offset(call.offset) if call.offset else attrs
-            rows = rows_of(call, structure, results)
-            job = Run(structure, attrs.pickled(), refs, dict(call.keep), None, call.keep_if, rows)
+            rows, layout = rows_of(call, job.structure, results), workspace and workspace.layout
+            run = job._replace(rows=rows) if rows else job
             kept = {name: results[value] for name, value in call.keep.items()}
             prepared = Prepared(
-                job, attrs, outputs, replied, sizes, kept, cost, layout, tiled, call.offset
+                run, attrs, outputs, replied, sizes, kept, cost, layout, call.offset
             )
-            return prepared, _share_inputs(call, specs, arena)
+            return Ready(prepared, _share_inputs(call, specs, arena), check)
 
         return await run_work(arena, finish, is_long=is_long)
 
     async def describe(
-        self, call: Call, stored: Mapping[str, Spec], arena: Arena, *, tiled: bool
+        self, call: Call, stored: Mapping[str, Spec], placement: Placement, caller: Caller
     ) -> dict[str, Spec]:
         """For a dry run: the dtype and shape of each value, if the call passes its checks."""
-        _, specs, structure = await run_work(
-            arena, lambda: self._outline(call, stored), is_long=True
-        )
-        values, _ = await self._check_in_budget(
-            call, specs, structure, arena, tiled=tiled, is_long=True
-        )
-        _check_condition(call, values)
-        return values
+        outline = await run_work(caller.arena, lambda: self._outline(call, stored), is_long=True)
+        checked, _ = await self._check(call, outline.job, placement, caller, is_long=True)
+        _check_condition(call, checked.results)
+        return checked.results
 
     def _outline(self, call: Call, stored: Mapping[str, Spec]) -> _Outline:
         refs = _references(call, stored)
@@ -153,72 +140,31 @@ class Preparer:
             for name, dtype in bare_dtypes(call.snapshot.ops, call.graph, bare, typed).items():
                 specs[name] = Spec(dtype, bare[name].shape)
         graph = call.graph._replace(replaces=_replacements(call, refs)) if call.keep else call.graph
-        return _Outline(refs, specs, pack_structure(graph, specs, uses))
+        attrs = UsedAttrs.of(call.graph, call.attrs)
+        attrs = attrs.with_offset(call.offset) if call.offset else attrs
+        packed = pack_structure(graph, specs, uses), attrs.pickled()
+        limit = int(self._settings.max_result_bytes)
+        job = Run(*packed, refs, dict(call.keep), None, call.keep_if, None, limit)
+        return _Outline(specs, attrs, job)
 
-    async def _check_in_budget(
-        self,
-        call: Call,
-        specs: Mapping[str, Spec],
-        structure: bytes,
-        arena: Arena,
-        *,
-        tiled: bool,
-        is_long: bool,
-    ) -> _Checked:
-        """Lower and check a graph within the call's memory budget, stopping if the call ends.
-
-        A short request can lower to a great many steps.
-        """
-        has_ended = threading.Event()
-
-        def on_steps(count: int) -> None:
-            if has_ended.is_set():
-                raise ProblemError("deadline_exceeded", "the call has ended")
-            arena.reserve(count * _STEP_BYTES)
-
-        try:
-            return await run_work(
-                arena,
-                lambda: self._check(call, specs, structure, on_steps, tiled=tiled),
-                is_long=is_long or len(call.attrs) > LONG_TO_LOWER or bool(call.snapshot.versions),
-            )
-        finally:
-            has_ended.set()
-
-    def _check(
-        self,
-        call: Call,
-        specs: Mapping[str, Spec],
-        structure: bytes,
-        on_steps: Callable[[int], None],
-        *,
-        tiled: bool,
-    ) -> _Checked:
-        check_node_count(node_count(call.snapshot.ops, call.graph), self._settings.max_nodes)
-        lowering = GraphLowering(call.snapshot.ops, call.graph, call.attrs, Builder(on_steps))
-        program = lowering.program(specs)
-        most_flops, most_bytes = self._settings.max_flops, self._settings.max_result_bytes
-        if peak := program.bytes_past(most_bytes, tiled=tiled):
-            raise too_large("results", most_bytes, "bytes held at once", "max-result-bytes", peak)
-        if program.flops > most_flops:
-            raise too_large("matrix products", most_flops, "flops", "max-flops", program.flops)
-        if call.is_dry_run:
-            return _Checked(lowering.specs(), 0)
-        checked = _Checked({name: t.spec for name, t in program.results.items()}, _cost(program))
-        weight = _ENTRY_BYTES + len(structure) + _RESULT_BYTES * len(checked.results)
-        self._checked.put((structure, tiled), checked, weight)
-        return checked
-
-
-def _cost(program: Program) -> float:
-    """Estimate the seconds that a run takes, not counting compilation."""
-    return (
-        LEAST_COST
-        + program.bytes_touched / BYTES_PER_SECOND
-        + program.flops / FLOPS_PER_SECOND
-        + len(program.steps) * SECONDS_PER_STEP
-        + (len(program.inputs) + len(program.results)) * SECONDS_PER_TENSOR
-    )
+    async def _check(
+        self, call: Call, job: Run, placement: Placement, caller: Caller, *, is_long: bool
+    ) -> tuple[Checked, Ticket]:
+        settings, nodes = self._settings, node_count(call.snapshot.ops, call.graph)
+        check_node_count(nodes, settings.max_nodes)
+        check = Check(
+            job.structure,
+            job.attrs,
+            call.is_dry_run,
+            is_long or len(call.attrs) > LONG_TO_LOWER or bool(call.snapshot.versions),
+            int(settings.max_result_bytes),
+            settings.max_flops,
+            caller.arena.limit,
+            caller.arena.charged,
+        )
+        cost = LEAST_COST + nodes * SECONDS_TO_LOWER
+        ticket = Ticket(check, placement, caller.team.name, cost=cost)
+        return (await self._pool.run(ticket, caller.request_id)).answer.found, ticket
 
 
 def _check_condition(call: Call, results: Mapping[str, Spec]) -> None:

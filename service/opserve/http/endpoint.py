@@ -40,7 +40,7 @@ class Service:
         self.pool = pool
         self.teams = teams
         self.workspaces = WorkspaceRegistry(pool, teams, self.store)
-        self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings))
+        self.dispatcher = Dispatcher(pool, self.workspaces, Preparer(settings, pool))
         self.graph_writer = GraphWriter(self.dispatcher, self.workspaces)
         self.holds = Holds(self.store, self.workspaces, pool)
         self.owners = Owners(pool, teams, self.store, self.workspaces.homes)

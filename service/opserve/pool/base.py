@@ -19,6 +19,12 @@ _LOAD = attrgetter("load")
 LOST = "workspace: its worker has died, and its tensors with it; make a new one"
 
 
+def _soonest(workers: list[WorkerHandle], ticket: Ticket) -> WorkerHandle:
+    if (earlier := ticket.follows) is None:
+        return min(workers, key=_LOAD)
+    return min(workers, key=lambda w: w.load + earlier.cost * (w.id != earlier.worker_id))
+
+
 class Pool(ABC):
     def __init__(self) -> None:
         self.workers: list[WorkerHandle] = []
@@ -135,7 +141,7 @@ class Pool(ABC):
         elif ticket.workers_lost > 1:
             self._blame(ticket)
         elif ready := self.candidates(device, ticket.suspect_node):
-            (min(ready, key=_LOAD) if len(ready) > 1 else ready[0]).accept(ticket)
+            (_soonest(ready, ticket) if len(ready) > 1 else ready[0]).accept(ticket)
         elif problem := self.unavailable(device):
             ticket.fail(problem.code, problem.detail)
         else:

@@ -148,5 +148,5 @@ class WorkerHandle(ABC):
         if ticket.arena:
             ticket.arena.hold()
         queue.sent += 1
-        self.sent[ticket.number] = ticket
+        self.sent[ticket.number], ticket.worker_id = ticket, self.id
         self.transmit(ticket)

@@ -29,6 +29,8 @@ class Ticket:
     workers_lost = 0
     suspect_node: str | None = None  # the node on which a worker died with this job
     queue: Hashable = None  # the key of the queue that it joined at its worker
+    worker_id = ""  # of the one that it was last sent to
+    follows: "Ticket | None" = None  # an earlier job, whose work its worker need not repeat
 
     def __init__(
         self,

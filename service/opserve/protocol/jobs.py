@@ -71,6 +71,26 @@ class Run(NamedTuple):
     access: Access | None
     keep_if: str | None = None  # a result: one bool, without which nothing is kept
     rows: Rows | None = None
+    # Its `Check` may have gone to another back end, which needs less memory.
+    max_result_bytes: int | None = None
+
+
+class Check(NamedTuple):
+    """Lower a graph, and refuse it if it is wrong or past its front end's limits."""
+
+    structure: bytes
+    attrs: bytes
+    is_dry_run: bool
+    is_long: bool  # so it must not delay other jobs
+    max_result_bytes: int
+    max_flops: float
+    max_inflight_bytes: int  # for its steps, with the `inflight_bytes` that the call holds already
+    inflight_bytes: int
+
+
+class Checked(NamedTuple):
+    results: dict[str, Spec]  # for a dry run, every value
+    cost: float  # the estimated seconds of a run
 
 
 class Identity(NamedTuple):
@@ -169,7 +189,7 @@ class Shutdown(NamedTuple):
 
 
 WorkspaceJob = Create | Describe | Delete | Checkpoint | Park | Give | RollBack | Load
-Job = Run | WorkspaceJob | Touch | Reserve | Tally | Survey | CollectIdle | Ping | Shutdown
+Job = Run | Check | WorkspaceJob | Touch | Reserve | Tally | Survey | CollectIdle | Ping | Shutdown
 
 
 class WorkspaceState(NamedTuple):
@@ -200,7 +220,7 @@ class Answer(NamedTuple):
     is_stale: bool = False  # what the job assumed has changed, so it did not run
     kept: bool | None = None  # for a job with `keep_if`
     profile: list[dict[str, Any]] | None = None  # as the reply has it
-    found: Any = None  # a number of bytes, or the workspaces that are `Listed`
+    found: Any = None  # a number of bytes, what was `Checked`, or the workspaces that are `Listed`
     batch: int = 1  # the calls that ran as one
     seconds: float = 0  # of the worker's time; in a batch, its share
 
@@ -211,7 +231,6 @@ class Hello(NamedTuple):
     backend: str
     description: str
     note: str | None  # why the back end is a fallback
-    runs_tiles: bool
     max_workspace_bytes: int
 
 

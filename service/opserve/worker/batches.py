@@ -153,8 +153,10 @@ class Batcher:
         family.most_rows = most_rows
 
     def _digest(self, family: _Family, rows: int, pickled_attrs: bytes) -> bytes | None:
+        structure = family.structure(rows)
         try:
-            program, attrs = self._executables.lower(family.structure(rows), pickled_attrs)
+            program = self._executables.program(structure, pickled_attrs)
+            attrs = self._executables.attrs(structure, pickled_attrs)
             return row_digest(program, attrs, family.stacked, rows)
         except (OpError, RowsMixError):  # an input's first size may have matched only by chance
             return None

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from opserve.problems import too_large
+from opserve.problems import ProblemError, too_large
 from opserve.protocol.jobs import unpack_structure
 from opserve.worker.garbage import Collector
 from opserve.worker.stored import StoredOps
@@ -18,16 +18,19 @@ from opserve_kernels.cache import Cache
 from opserve_kernels.compiler.profile import Kernel, kernels_of
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.execute import Binding
-from opserve_kernels.graph.lower import lower
+from opserve_kernels.graph.lower import GraphLowering
 from opserve_kernels.graph.weights import weight_named
+from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.registry import Registry
 
 T = TypeVar("T")
+OnSteps = Callable[[int], None] | None  # as a `Builder` takes it
 
 CACHED_BYTES = 128 << 20
+_WAITING_BYTES = 64 << 20  # of the programs that have been checked, and wait for their runs
 # What Python's objects take: for an executable, and for each of its steps, nodes and inputs.
-_ENTRY_BYTES, _STEP_BYTES = 32 << 10, 2 << 10
+_ENTRY_BYTES, STEP_BYTES = 32 << 10, 2 << 10
 # A job's threads may take this much beyond the limit, since even the smallest job needs some.
 SPARE_SCRATCH_BYTES = 32 << 20
 _SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
@@ -52,12 +55,9 @@ class Compiled:
 
     @property
     def own_bytes(self) -> int:
-        """What keeping it costs, apart from its kernels. A constant that cannot be written belongs
-        to a stored op, and the others were worked out for this program."""
-        program, tasks = self.program, self.binding.executable.plan.tasks
-        steps = max(len(program.steps), len(tasks)) + len(self.models) + len(program.inputs)
-        constants = sum(each.nbytes for each in program.constants.values() if each.flags.writeable)
-        return _ENTRY_BYTES + _STEP_BYTES * steps + constants
+        """What keeping it costs, apart from its kernels."""
+        steps = max(len(self.program.steps), len(self.binding.executable.plan.tasks))
+        return _own_bytes(self.program, steps + len(self.models))
 
     def attrs_from(self, pickled: bytes) -> list[Attrs]:
         if pickled != self.pickled:
@@ -78,9 +78,9 @@ class _Compiling:
     future: Future[Compiled] | None = None
 
 
-@functools.lru_cache(maxsize=64)
-def _compiler(team: str, kind: str) -> ThreadPoolExecutor:
-    """The thread that compiles a team's programs of one kind.
+@functools.lru_cache(maxsize=128)
+def _compiler(team: str, kind: str, is_short: bool) -> ThreadPoolExecutor:
+    """The thread that does one kind of work on a team's short programs, or on its long ones.
 
     Separate threads keep a long compile from delaying another team's, or a short one.
     """
@@ -95,12 +95,13 @@ class Executables:
         self.collector = Collector()
         self._compiled: Cache[Compiled] = Cache(CACHED_BYTES)
         self.find = self._compiled.get  # by its structure
+        self.lowered: Cache[Program] = Cache(_WAITING_BYTES)
         self._compiling: dict[tuple[str, bytes], _Compiling] = {}
         self._in_progress: set[Future[Any]] = set()
 
     def wait_for(self, task: Task) -> Steps[Compiled]:
         """Compile a task's program, unless its team has already asked for the same."""
-        structure, attrs = task.job.structure, task.job.attrs
+        structure, attrs, limit = task.job.structure, task.job.attrs, task.job.max_result_bytes
         compiling = self._compiling.setdefault((task.team, structure), _Compiling())
         compiling.waiters += 1
 
@@ -112,13 +113,12 @@ class Executables:
             began = time.thread_time()
             try:
                 check_wanted(0)
-                return self.find(structure) or self.compile(structure, attrs, check_wanted)
+                return self.find(structure) or self.compile(structure, attrs, check_wanted, limit)
             finally:
                 compiling.seconds = time.thread_time() - began
 
         if compiling.future is None:
-            kind = "short" if len(structure) < _SHORT_STRUCTURE else "long"
-            compiling.future = self.in_background(task.team, kind, work)
+            compiling.future = self.in_background(task.team, "compile", work, structure)
         future = compiling.future
         try:
             yield future
@@ -130,8 +130,10 @@ class Executables:
                 del self._compiling[task.team, structure]
         return future.result()
 
-    def in_background(self, team: str, kind: str, work: Callable[[], T]) -> Future[T]:
-        future = _compiler(team, kind).submit(work)
+    def in_background(
+        self, team: str, kind: str, work: Callable[[], T], structure: bytes = b""
+    ) -> Future[T]:
+        future = _compiler(team, kind, len(structure) < _SHORT_STRUCTURE).submit(work)
         self._in_progress.add(future)
         future.add_done_callback(self._in_progress.discard)
         return future
@@ -143,32 +145,66 @@ class Executables:
             if not self._in_progress:  # which may be reading them; the next call then drops them
                 self.stored.drop(removed)
 
-    def lower(self, structure: bytes, pickled_attrs: bytes) -> tuple[Program, list[Attrs]]:
-        """Lower a program only to study its steps, which read the attributes that come with it."""
+    def trim(self) -> None:
+        """Free the programs whose runs never came, and any garbage."""
+        self.lowered.drop_if(lambda _: True)
+        self.collector.search_if_due()
+
+    def attrs(self, structure: bytes, pickled: bytes) -> list[Attrs]:
+        graph, _, uses = unpack_structure(structure)
+        ops = self.stored.registry(uses.folders)
+        return _validated([ops[node.op].attrs for node in graph.nodes], pickled)
+
+    def lower(
+        self, structure: bytes, pickled_attrs: bytes, on_steps: OnSteps
+    ) -> tuple[Program, GraphLowering]:
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
         attrs = _validated([ops[node.op].attrs for node in graph.nodes], pickled_attrs)
-        return lower(ops, graph, attrs, specs), attrs
+        lowering = GraphLowering(ops, graph, attrs, Builder(on_steps))
+        return lowering.program(specs), lowering
+
+    def program(self, structure: bytes, pickled_attrs: bytes, on_steps: OnSteps = None) -> Program:
+        """Lower a program, unless that has been done. It is kept until it has been compiled."""
+        if program := self.lowered.get(structure):
+            return program
+        if compiled := self.find(structure):
+            return compiled.program
+        program, _ = self.lower(structure, pickled_attrs, on_steps)
+        weight = len(structure) + _own_bytes(program, len(program.steps))
+        self.lowered.put(structure, program, min(weight, _WAITING_BYTES // 2))
+        return program
+
+    def check_size(self, program: Program, limit: int) -> None:
+        if peak := self._backend.bytes_past(program, limit):
+            raise _too_large(limit, peak)
 
     def compile(
-        self, structure: bytes, pickled_attrs: bytes, on_steps: Callable[[int], None] | None = None
+        self,
+        structure: bytes,
+        pickled_attrs: bytes,
+        on_steps: OnSteps = None,
+        max_result_bytes: int | None = None,
     ) -> Compiled:
         with self.collector.no_searches():
-            compiled = self._compile(structure, pickled_attrs, on_steps)
-            # The largest programs count for only half, so that one is kept and others are too.
-            weight = min(len(structure) + compiled.own_bytes, CACHED_BYTES // 2)
-            self._compiled.put(structure, compiled, weight, compiled.binding.executable.code)
-            self.collector.after_compiling(len(compiled.program.steps))
+            program = self.program(structure, pickled_attrs, on_steps)
+            try:
+                if max_result_bytes is not None:
+                    self.check_size(program, max_result_bytes)
+                compiled = self._compile(program, structure, pickled_attrs)
+                # The largest programs count for only half, so that one is kept and others are too.
+                weight = min(len(structure) + compiled.own_bytes, CACHED_BYTES // 2)
+                self._compiled.put(structure, compiled, weight, compiled.binding.executable.code)
+            finally:
+                self.lowered.discard(structure)
+            self.collector.after_compiling(len(program.steps))
         return compiled
 
-    def _compile(
-        self, structure: bytes, pickled_attrs: bytes, on_steps: Callable[[int], None] | None
-    ) -> Compiled:
+    def _compile(self, program: Program, structure: bytes, pickled_attrs: bytes) -> Compiled:
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
         models = [ops[node.op].attrs for node in graph.nodes]
         attrs = _validated(models, pickled_attrs)
-        program = lower(ops, graph, attrs, specs, on_steps)
         homes = {n: home for n in program.inputs if n not in specs and (home := weight_named(n))}
         homes |= uses.weights
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
@@ -184,14 +220,23 @@ class Executables:
         )
 
 
+def _own_bytes(program: Program, steps: int) -> int:
+    """A constant that cannot be written belongs to a stored op, and the others to this program."""
+    constants = sum(each.nbytes for each in program.constants.values() if each.flags.writeable)
+    return _ENTRY_BYTES + STEP_BYTES * (steps + len(program.inputs)) + constants
+
+
+def _too_large(limit: int, peak: int) -> ProblemError:
+    return too_large("results", limit, "bytes held at once", "max-result-bytes", peak)
+
+
 def _fit_in(executable: Executable, limit: int) -> int:
-    """Leave a run only the threads whose scratch memory fits, and return all that it then holds.
-    The front end has checked the rest, but cannot know what a back end's threads need."""
+    """Leave a run only the threads whose scratch memory fits, and return all that it then holds."""
     results = sum(tensor.storage.nbytes for tensor in executable.program.results.values())
     planned, each = results + executable.plan.arena_bytes, executable.scratch_bytes
     room = max(0, limit - planned) + SPARE_SCRATCH_BYTES
     if each > room:
-        raise too_large("results", limit, "bytes held at once", "max-result-bytes", planned + each)
+        raise _too_large(limit, planned + each)
     executable.threads = min(executable.threads, room // max(each, 1))
     return results + executable.temporary_bytes
 

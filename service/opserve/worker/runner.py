@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve.protocol import jobs
 from opserve.worker.budget import MemoryBudget
+from opserve.worker.checks import Checker
 from opserve.worker.executables import Compiled, Executables
 from opserve.worker.tasks import Steps, Task
 from opserve.worker.workspace_jobs import WorkspaceJobs
@@ -41,9 +42,10 @@ class Runner:
         check_backend(self.backend, ops)
         backend = self.backend
         quota = config.max_workspace_bytes or backend.memory_bytes // 2 // config.memory_sharers
-        described = backend.name, backend.description, note, backend.runs_tiles
+        described = backend.name, backend.description, note
         self.hello = jobs.Hello(os.getpid(), incarnation, *described, quota)
         self.executables = Executables(backend, ops, config.max_result_bytes)
+        self._checker = Checker(self.executables)
         self.workspaces = Workspaces(quota)
         self.budget = MemoryBudget(config.max_result_bytes)
         self._workspace_jobs = WorkspaceJobs(
@@ -65,14 +67,16 @@ class Runner:
             self._is_trimmed = False
         elif not self._is_trimmed:
             self.backend.trim()
-            self.executables.collector.search_if_due()
+            self.executables.trim()
             release_free_memory()
             self._is_trimmed = True
 
     def begin(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
-        if type(task.job) is not jobs.Run:
-            return self._workspace_jobs.do(task)
-        return self._run(task, pause) if task.job.access is None else self._run_in(task, pause)
+        if type(task.job) is jobs.Run:
+            return self._run(task, pause) if task.job.access is None else self._run_in(task, pause)
+        if type(task.job) is jobs.Check:
+            return self._checker.answer(task)
+        return self._workspace_jobs.do(task)
 
     def compute(
         self,
@@ -122,7 +126,7 @@ class Runner:
 
         So a job that only reads sees one version, even if another front end's change overtakes it.
         """
-        structure, _, refs, keep, access, keep_if, _ = task.job
+        structure, _, refs, keep, access, keep_if, _, _ = task.job
         state, outputs = workspace.state(access.layout), task.outputs
         if keep_if is not None:
             outputs = {keep_if: np.zeros(1, np.bool_), **outputs}

@@ -69,16 +69,16 @@ def test_a_call_keeps_its_version_while_another_front_end_deletes_it(fronts, sta
     first, second = fronts
     store(first, "held", stamped_graph(4))
     # The call waits in its front end, so no worker has opened the version's files yet.
-    faults.hold("lower", second.process.pid)
-    lowered = faults.calls("lower")
+    faults.hold("outline", second.process.pid)
+    outlined = faults.calls("outline")
     with ThreadPoolExecutor(1) as threads:
         reply = threads.submit(call, second, "held", x=1)
         try:
-            wait_until(lambda: faults.calls("lower") > lowered)
+            wait_until(lambda: faults.calls("outline") > outlined)
             first.http.delete("/ops/held")
             store(first, "later", stamped_graph(1))  # by when it has let go of the deleted one
         finally:
-            faults.release("lower")
+            faults.release("outline")
     assert outputs_of(reply.result())["by_a"] == [4, 4]
     first.http.delete("/ops/later")
     wait_until(lambda: not version_folders(state), what="the removal of every version")

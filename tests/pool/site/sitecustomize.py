@@ -112,12 +112,13 @@ def _on_event(event, arguments):
         if runner := sys.modules.get("opserve.worker.runner"):
             runner.Runner.compute = _with_faults(runner.Runner.compute)
             runner.Runner.expire_workspaces = _with_aging(runner.Runner.expire_workspaces)
-            _count_calls("opserve.worker.executables", "lower")
+            _count_calls("opserve.worker.executables", "GraphLowering", "lower")
+            _count_calls("opserve.worker.executables", "Binding", "compile")
             if seconds := os.environ.get("FAULTS_STUCK_SECONDS"):
                 sys.modules["opserve.worker.scheduler"].STUCK_SECONDS = float(seconds)
     elif arguments[0] == "opserve.http.server":  # a front end has loaded its endpoints by then
         _count_calls("opserve.calls.call", "parse_nodes")
-        _count_calls("opserve.calls.prepare", "GraphLowering", "lower")
+        _count_calls("opserve.calls.prepare", "pack_structure", "outline")
     elif arguments[0] == "opserve_kernels.backends.cuda.backend":
         gpu = sys.modules["opserve_kernels.backends.cuda.gpu"] = types.ModuleType("gpu")
         gpu.Gpu = _simulated_gpu
