@@ -20,7 +20,7 @@ class NativeConditions:
     """Once this exists, translated code notes each outcome of each of its conditions."""
 
     def __init__(self):
-        self._conditions = []
+        self._conditions = {}  # a function that two modules hold has its conditions once
         self._seen = np.zeros(4096, np.uint8)
         translate = native._Function._is_true
 
@@ -28,8 +28,11 @@ class NativeConditions:
             flag, owner = translate(function, node), function._function
             if owner.__module__.endswith(".team") and owner.__name__ != "_do":
                 return flag  # how the threads meet depends on timing
-            no = address_of(self._seen) + 2 * len(self._conditions)
-            self._conditions.append(f"{owner.__name__}: {ast.unparse(node)}")
+            where = getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+            key = f"{owner.__name__}: {ast.unparse(node)}", owner, where
+            no = address_of(self._seen) + 2 * self._conditions.setdefault(
+                key, len(self._conditions)
+            )
             address = function._emit(f"select i1 {flag}, i64 {no + 1}, i64 {no}")
             pointer = function._emit(f"inttoptr i64 {address} to ptr")
             function._lines.append(f"store volatile i8 1, ptr {pointer}")
@@ -40,7 +43,7 @@ class NativeConditions:
     def reached(self):
         return {
             f"{condition} is {outcome}": bool(self._seen[2 * number + outcome])
-            for number, condition in enumerate(self._conditions)
+            for (condition, *_), number in self._conditions.items()
             for outcome in (False, True)
         }
 
