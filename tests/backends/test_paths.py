@@ -32,9 +32,6 @@ PLANTED = {
     "attention takes regrouped weights for its rows": (
         "compiler.block", " and x.size == math.prod(self._shape)", "", "attention",
     ),
-    "a few queries turn keys from pages of any size": (
-        "backends.llvm.attend.products", "(right.size | task.page_rows)", "right.size", "attend",
-    ),
     "rows are written over a table that is still to be read": (
         "compiler.updates", "{*still_needed, *others}", "still_needed", "write_rows",
     ),

@@ -35,6 +35,11 @@ def attend(builder: AnyBuilder, attention: Attention) -> Tensor:
     Each gradient is a step of its own that computes the scores again. So no step adds to another's
     rows, and all take memory that is linear in the length.
     """
+    _, _, longest, pages, page_rows = attention.sequences
+    # Back ends clamp the values of offsets and pages, but rely on these shapes.
+    assert not pages or longest <= pages.shape[1] * page_rows
+    assert not pages or attention.key.shape[1] % page_rows == 0
+    assert not attention.mask or longest <= attention.mask.shape[3]
     out, bias = _record(builder, attention, "out"), attention.bias
 
     def gradients(upstream: Tensor) -> list[Tensor]:

@@ -37,6 +37,7 @@ from opserve_kernels.ir.steps import Attend
 from opserve_kernels.ir.tensor import Tensor
 
 MOST_HEADS = 16  # in a tile
+MOST_ROWS = 2 * QUERY_BLOCK  # each tile packs its keys again, but wastes more beside the diagonal
 TICKETS_PER_THREAD = 4  # with fewer, some threads would wait for the longest
 _ABSENT = Heads(records.ABSENT, 0, 0, 0, 0, 0, 0, 0)
 _UNUSED = Formula(0, 0)
@@ -149,7 +150,7 @@ def _ticket_shape(step: Attend, threads: int) -> tuple[int, int]:
     batch, rows, heads, _ = step.out.shape
     group = heads // step.attention.key.shape[2]
     together = max(count for count in range(1, MOST_HEADS + 1) if group % count == 0)
-    span, others = QUERY_BLOCK // together, batch * heads // together
+    span, others = MOST_ROWS // together, batch * heads // together
     while span > 1 and threads > 1 and others * -(-rows // span) < TICKETS_PER_THREAD * threads:
         span = span // 2 if span <= TALL else -(-span // (2 * TALL)) * TALL
     return min(span, rows), together
@@ -174,15 +175,15 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
     size = max(query.shape[3], value.shape[3])
     sums_row = (size + -size % WIDEST_PANEL) * item + CACHE_LINE
     scores_row = KEY_BLOCK * item + CACHE_LINE
-    most_rows = QUERY_BLOCK + LANES  # a span of keys starts at a multiple of LANES
+    most_rows = MOST_ROWS + LANES  # a span of keys starts at a multiple of LANES
     tile, sweep, buffers = (
         packer.reserve(WORD * len(fields_of(k))) for k in (Tile, Sweep, Buffers)
     )
     buffer_bytes = [
         max(KEY_BLOCK, size) * WIDEST_PANEL * item,
-        (whole_vectors(QUERY_BLOCK + KEY_BLOCK) + LANES) * item,
+        (whole_vectors(MOST_ROWS + KEY_BLOCK) + LANES) * item,
         *[most_rows * sums_row] * 3,
-        *[QUERY_BLOCK * scores_row] * 3,
+        *[MOST_ROWS * scores_row] * 3,
         *[most_rows * item] * 5,
     ]
     record = Attending(

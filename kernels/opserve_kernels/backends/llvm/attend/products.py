@@ -11,6 +11,7 @@ from opserve_kernels.backends.llvm.vectors import CACHE_LINE
 from opserve_kernels.ir.attending import KEY_BLOCK
 
 TURNED_ROWS = 8  # for more, packing a panel of keys once is quicker than turning it for each
+FETCHED_LINES = 4  # of a row, which is all of a float32 head of the usual size
 QUARTER = KEY_BLOCK // 4
 STREAMED_KEYS = 16  # their values are read across before the next ones', as they lie in memory
 
@@ -50,12 +51,14 @@ def _pack(
 def _sweep(
     tile: Tile, kernels: Microkernels, rows: int, first: int, columns: int, ahead: int, step: int
 ) -> None:
-    """One panel of a product, which starts at the column `first`. It fetches from `ahead`."""
+    """One panel of a product, which starts at the column `first`. Each strip fetches another line
+    of the rows that start at `ahead`."""
     strips, height, row = kernels.widths[narrowest(kernels, columns)].strips, 0, 0
     while row < rows:
         while strips[height].rows > rows - row:
             height += 1
-        call(strips[height].kernel, tile.sweep, row, first * tile.task.item, ahead, step)
+        line = ahead + row // TALL % FETCHED_LINES * CACHE_LINE
+        call(strips[height].kernel, tile.sweep, row, first * tile.task.item, line, step)
         row += strips[height].rows
 
 
@@ -119,7 +122,7 @@ def multiply_by_rows(tile: Tile, left: int, right: Heads, out: int) -> None:
         count, position = min(width, tile.keys - first), tile.first_key + first
         _pack(tile, right, position, count, 0, right.size, right.item, sweep.b_row)
         values = _key_at(tile, task.value, position)
-        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, values, CACHE_LINE)
+        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, values, task.value.row)
 
 
 @inlined
@@ -173,10 +176,11 @@ def add_over_keys(tile: Tile, right: Heads) -> None:
         _add_in_place(tile, right)
         return
     sweep.b, sweep.b_row = tile.buffers.panel, width * right.item
+    keys = _key_at(tile, task.key, min(tile.first_key + tile.keys, tile.key_count - 1))
     for first in range(0, right.size, width):
         count = min(width, right.size - first)
         _pack(tile, right, tile.first_key, tile.keys, first, count, sweep.b_row, right.item)
-        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, sweep.b, 0)
+        _sweep(tile, task.stored, tile.heads * tile.queries, first, count, keys, task.key.row)
 
 
 @native
