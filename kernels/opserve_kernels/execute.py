@@ -53,9 +53,10 @@ class Binding:
         keep: Collection[str] = (),
         seconds: list[float] | None = None,
         in_place: InPlace | None = None,
+        report: Callable[[], object] | None = None,
     ) -> Generator[object, None, dict[str, Array]]:
         """As `execute`, but it yields soon after `pause` is set, and may be resumed or closed.
-        The times in `seconds` leave out the pauses."""
+        The times in `seconds` leave out the pauses. After each is added, it yields `report()`."""
         executable, results, arrays = self.executable, self._results, self._arrays.copy()
         for name, slot in self._varying:
             arrays[slot] = inputs[name]
@@ -70,7 +71,7 @@ class Binding:
                 copied.append(name)
         commit = functools.partial(self._commit, arrays, in_place) if in_place else None
         run = executable.run(attrs, arrays, pause, by_task=seconds is not None, commit=commit)
-        yield from run if seconds is None else _timed(run, seconds)
+        yield from run if seconds is None else _timed(run, seconds, report)
         for name in copied:
             if executable.backend.device == "cpu":
                 yield from _copy(arrays[results[name]], outputs[name], pause)
@@ -122,7 +123,9 @@ def _copy(source: HostArray, target: HostArray, pause: HostArray) -> Iterator[No
             yield
 
 
-def _timed(run: Generator[bool], seconds: list[float]) -> Iterator[None]:
+def _timed(
+    run: Generator[bool], seconds: list[float], report: Callable[[], object] | None
+) -> Iterator[object]:
     spent, started = 0.0, time.perf_counter()
     try:
         for has_ended_a_task in run:
@@ -130,8 +133,10 @@ def _timed(run: Generator[bool], seconds: list[float]) -> Iterator[None]:
             if has_ended_a_task:
                 seconds.append(spent)
                 spent = 0
+                if report:
+                    yield report()
             else:
-                yield
+                yield None
             started = time.perf_counter()
     finally:
         run.close()

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from opserve.memory import Arena
+from opserve.pool.partials import PartialsReader
 from opserve.teams import Team
 
 
@@ -10,3 +11,4 @@ class Caller(NamedTuple):
     team: Team
     request_id: str
     arena: Arena
+    read_kernels: PartialsReader | None = None  # is given each line of a profile as it comes

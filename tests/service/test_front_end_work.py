@@ -31,6 +31,8 @@ class RecordingWorker(WorkerHandle):
     def stop(self, ticket):
         pass
 
+    report = stop
+
 
 def test_withdrawing_tickets_searches_no_queue_and_keeps_the_order(monkeypatch):
     async def main():

@@ -152,9 +152,11 @@ class Dispatcher:
             buffer, at, data[value] = arena.take(nbytes)
             outputs[value] = buffer, at, size, dtype
         job = prepared.job._replace(access=space.access) if space else prepared.job
+        if read := caller.read_kernels:
+            job = job._replace(reports_kernels=True)
         placement = space.placement if space else Placement(device)
         ticket = Ticket(job, placement, caller.team.name, arena, inputs, outputs, prepared.cost)
         ticket.follows = check
         return Result(
-            prepared, inputs, data, await self._pool.run(ticket, caller.request_id), space
+            prepared, inputs, data, await self._pool.run(ticket, caller.request_id, read), space
         )

@@ -1,6 +1,7 @@
 """A worker as a Ray actor. Ray restarts it empty, and the keeper says when to open its device."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import pickle
@@ -9,8 +10,7 @@ import secrets
 import threading
 import time
 import traceback
-from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import ray
 from opserve.cluster.messages import POOL_VERSION, Heartbeat
 from opserve.plugins import ops_with
 from opserve.protocol.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
+from opserve.protocol.link import Part
 from opserve.state.privacy import make_new_files_private
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler
@@ -29,10 +30,15 @@ from opserve_kernels.errors import BackendError, DeviceLostError
 from opserve_kernels.host import usable_cores
 from opserve_kernels.ops.recipe import Recipe
 
-Results = tuple[Answer, dict[str, HostArray]]
-JobName = tuple[str, int]  # the sending front end, and its number for the job
+Results = tuple[
+    list[Part], Answer | None, dict[str, HostArray]
+]  # with no answer, `resume` has more
+JobName = tuple[str, int, int]  # the sending front end, and its numbers for the channel and the job
 
 _REMEMBERED_STOPS = 1 << 14
+# A relay asks for more of a job at once, and is answered this often. A job whose relay has stopped
+# asking is dropped, or it would wait for its reader for ever.
+_RESUME_SECONDS, ABANDONED_SECONDS = 2, 10
 
 
 class ActorCall(NamedTuple):
@@ -48,20 +54,43 @@ class ActorCall(NamedTuple):
     wanted: dict[str, tuple[int, str]]  # each output's elements and dtype
 
 
+class _Replies:
+    """What the scheduler's thread sends back for one job."""
+
+    def __init__(self, outputs: Mapping[str, HostArray]) -> None:
+        self.since = time.monotonic()
+        self.outputs = outputs
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Part | Answer] = asyncio.Queue()
+
+    def put(self, reply: Part | Answer) -> None:
+        self._loop.call_soon_threadsafe(self._queue.put_nowait, reply)
+
+    async def take(self) -> list[Any]:
+        first = await self._queue.get()
+        return [first, *(self._queue.get_nowait() for _ in range(self._queue.qsize()))]
+
+
+class _MarkRead(NamedTuple):
+    name: JobName
+    total: int
+
+
 class _ActorMailbox(Mailbox):
     """Ray's threads put orders in, and the scheduler's thread takes them out."""
 
     def __init__(self) -> None:
-        # with each one's arrival time
-        self.unanswered: dict[Any, tuple[Future[Answer], float]] = {}
-        self._mail: queue.SimpleQueue[Task | JobName | None] = queue.SimpleQueue()
+        self.unanswered: dict[Any, _Replies] = {}
+        self._mail: queue.SimpleQueue[Task | _MarkRead | JobName | None] = queue.SimpleQueue()
         self._stopped: Cache[bool] = Cache(_REMEMBERED_STOPS)  # a stop may overtake its job
 
-    def submit(self, task: Task) -> Future[Answer]:
-        answer: Future[Answer] = Future()
-        self.unanswered[task.number] = answer, time.monotonic()
+    def submit(self, task: Task) -> _Replies:
+        replies = self.unanswered[task.number] = _Replies(task.outputs)
         self._mail.put(task)
-        return answer
+        return replies
+
+    def mark_read(self, name: JobName, total: int) -> None:
+        self._mail.put(_MarkRead(name, total))
 
     def stop(self, name: JobName) -> None:
         self._mail.put(name)
@@ -77,6 +106,8 @@ class _ActorMailbox(Mailbox):
                 scheduler.add(message)
                 if self._stopped.get(message.number):
                     scheduler.stop(message.number)
+            elif isinstance(message, _MarkRead):
+                scheduler.mark_read(*message)
             elif message is not None:
                 self._stopped.put(message, True)
                 scheduler.stop(message)
@@ -87,8 +118,11 @@ class _ActorMailbox(Mailbox):
     def wake(self) -> None:
         self._mail.put(None)
 
+    def send_part(self, number: JobName, position: int, value: object) -> None:
+        self.unanswered[number].put(Part(number[-1], position, value))
+
     def answer(self, number: Hashable, answer: Answer, seconds: float) -> None:
-        self.unanswered.pop(number)[0].set_result(answer._replace(seconds=seconds))
+        self.unanswered.pop(number).put(answer._replace(seconds=seconds))
 
 
 def _serve_or_exit(scheduler: Scheduler) -> None:
@@ -110,6 +144,7 @@ class Worker:
         self._scheduler: Scheduler | None = None
         self._greeting: tuple[Hello, str] | None = None
         self._plugins: tuple[Recipe, ...] = ()
+        self._unfinished: dict[JobName, tuple[_Replies, asyncio.TimerHandle]] = {}
         self._has_worked = self._is_shut_down = False
 
     async def start(self, version: str, config: WorkerConfig) -> tuple[Hello, str] | str:
@@ -140,20 +175,40 @@ class Worker:
             for data, (key, dtype) in zip(inputs, dtypes.items(), strict=True)
         }
         outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
-        task = Task(name, team, cost, job, given, outputs)
-        answer = await asyncio.wrap_future(self._mailbox.submit(task))
-        self._has_worked = True
-        if answer.problem or answer.is_stale:
-            return answer, {}
-        return answer, {key: array.view(np.uint8) for key, array in outputs.items()}
+        replies = self._mailbox.submit(Task(name, team, cost, job, given, outputs))
+        return self._results(name, replies, await replies.take())
+
+    async def resume(self, name: JobName) -> Results | None:
+        """Wait a while for more of a job. Returns None if it has been dropped."""
+        if name not in self._unfinished:
+            return None
+        (replies, abandoning), taken = self._unfinished.pop(name), []
+        abandoning.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RESUME_SECONDS):
+                taken = await replies.take()
+        return self._results(name, replies, taken)
+
+    def _results(self, name: JobName, replies: _Replies, taken: list[Any]) -> Results:
+        if not (taken and isinstance(taken[-1], Answer)):
+            timer = asyncio.get_running_loop().call_later(ABANDONED_SECONDS, self._abandon, name)
+            self._unfinished[name] = replies, timer
+            return taken, None, {}
+        answer, self._has_worked = taken.pop(), True
+        outputs = {} if answer.problem or answer.is_stale else replies.outputs
+        return taken, answer, {key: array.view(np.uint8) for key, array in outputs.items()}
+
+    def _abandon(self, name: JobName) -> None:
+        del self._unfinished[name]
+        self._mailbox.stop(name)
 
     async def shut_down(self) -> list[str]:
         """Save every workspace, and return those that could not be saved, each with the cause."""
         if self._scheduler is None:
             return []
         self._is_shut_down = True
-        task = Task((secrets.token_hex(8), 0), "", LEAST_COST, Shutdown(), {}, {})
-        answer = await asyncio.wrap_future(self._mailbox.submit(task))
+        task = Task((secrets.token_hex(8), 0, 0), "", LEAST_COST, Shutdown(), {}, {})
+        [answer] = await self._mailbox.submit(task).take()
         return [answer.problem[1]] if answer.problem else list(answer.found)
 
     @ray.method(concurrency_group="control")
@@ -168,13 +223,17 @@ class Worker:
         if self._scheduler is None:
             return Heartbeat(self._incarnation)
         now, busy = time.monotonic(), dict[str, float]()
-        for (sender, _), (_, since) in list(self._mailbox.unanswered.items()):
-            busy.setdefault(sender, now - since)  # the oldest comes first
+        for (sender, *_), replies in list(self._mailbox.unanswered.items()):
+            busy.setdefault(sender, now - replies.since)  # the oldest comes first
         return Heartbeat(self._incarnation, self._scheduler.usage(), busy, self._has_worked)
 
     @ray.method(concurrency_group="control")
     async def stop(self, name: JobName) -> None:
         self._mailbox.stop(name)
+
+    @ray.method(concurrency_group="control")
+    async def mark_read(self, name: JobName, total: int) -> None:
+        self._mailbox.mark_read(name, total)
 
     @ray.method(concurrency_group="control")
     async def end(self, incarnation: str) -> None:

@@ -13,9 +13,9 @@ import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError, RayTaskError
 
 from opserve.cluster import messages
-from opserve.cluster.actor import ActorCall, Results
+from opserve.cluster.actor import ActorCall, JobName, Results
 from opserve.protocol.jobs import Answer
-from opserve.protocol.link import Order
+from opserve.protocol.link import Order, PartsRead
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
 
 Arrays = Mapping[str, HostArray]
@@ -51,9 +51,16 @@ class Channel:
     def submit(self, order: Order, inputs: Arrays, outputs: Arrays) -> None:
         self._unsent.put(_Unsent(order, inputs, outputs))
 
+    def _name(self, job: int) -> JobName:
+        return self._sender, self._number, job
+
     def stop(self, job: int) -> None:
         with contextlib.suppress(RayError):
-            self._actor.stop.remote((self._sender, job))
+            self._actor.stop.remote(self._name(job))
+
+    def report(self, read: PartsRead) -> None:
+        with contextlib.suppress(RayError):
+            self._actor.mark_read.remote(self._name(read.number), read.total)
 
     def close(self) -> None:
         with self._reading, self._writing:
@@ -85,17 +92,19 @@ class Channel:
             (number, team, cost, job, *_), inputs, outputs = unsent
             dtypes = {key: DTYPE_NAMES[a.dtype] for key, a in inputs.items()}
             wanted = {key: (a.size, DTYPE_NAMES[a.dtype]) for key, a in outputs.items()}
-            name = self._sender, number
             order = pickle.dumps(
-                ActorCall(self._incarnation, name, team, cost, job, dtypes, wanted)
+                ActorCall(self._incarnation, self._name(number), team, cost, job, dtypes, wanted)
             )
             tensors = [[array.view(np.uint8) for array in inputs.values()]] if inputs else []
             try:
                 reply = self._actor.run.remote(order, *tensors).future()
             except _FULL as error:
                 (reply := Future()).set_exception(error)
-        reply.add_done_callback(lambda done: self._finished.put(_Finished(number, done, outputs)))
+        self._expect(number, reply, outputs)
         return True
+
+    def _expect(self, number: int, reply: Future[Results | None], outputs: Arrays) -> None:
+        reply.add_done_callback(lambda done: self._finished.put(_Finished(number, done, outputs)))
 
     def _receive_answers(self) -> None:
         while self._receive(self._finished.get()):
@@ -106,10 +115,17 @@ class Channel:
         with self._writing:
             if finished is None or results is None or self.is_closed:
                 return False
-            answer, computed = results
+            (number, _, outputs), (parts, answer, computed) = finished, results
+            for part in parts:
+                self._notify(messages.SentPart(self._number, part))
+            if answer is None:
+                self._expect(
+                    number, self._actor.resume.remote(self._name(number)).future(), outputs
+                )
+                return True
             for key, data in computed.items():
-                finished.outputs[key].view(np.uint8)[:] = data
-            self._notify(messages.Answered(self._number, finished.number, answer))
+                outputs[key].view(np.uint8)[:] = data
+            self._notify(messages.Answered(self._number, number, answer))
         return True
 
 
@@ -121,6 +137,6 @@ def _results_of(reply: Future[Results | None]) -> Results | None:
     except _FULL:
         pass
     except RayTaskError as error:
-        return Answer(("internal", str(error), {})), {}
+        return [], Answer(("internal", str(error), {})), {}
     detail = "a node's memory or Ray object store has too little room for this call"
-    return Answer(("out_of_memory", detail, {})), {}
+    return [], Answer(("out_of_memory", detail, {})), {}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opserve.pool.handle import State
 from opserve.protocol.jobs import Answer, Hello, Usage
+from opserve.protocol.link import Part, PartsRead
 from opserve.version import VERSION
 from opserve_kernels.ops.recipe import Recipe
 
@@ -65,6 +66,11 @@ class Stop(NamedTuple):
     job: int
 
 
+class ReportRead(NamedTuple):
+    channel: int
+    read: PartsRead
+
+
 class Close(NamedTuple):
     channel: int
 
@@ -93,6 +99,11 @@ class NotJoined(NamedTuple):
 
 class Opened(NamedTuple):
     channel: int
+
+
+class SentPart(NamedTuple):
+    channel: int
+    part: Part
 
 
 class Answered(NamedTuple):

@@ -224,6 +224,8 @@ class RayPool(Pool):
         match message:
             case messages.Answered(channel, job, answer):
                 self._worker_on(channel).receive(job, answer)
+            case messages.SentPart(channel, part):
+                self._worker_on(channel).receive_part(part)
             case messages.KeeperReply(number):
                 if (reply := self._asked.get(number)) and not reply.done():
                     reply.set_result(message)

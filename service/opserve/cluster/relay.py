@@ -116,6 +116,8 @@ class Relay:
                     self._channels[number] = Channel(message, self._notify)
                 case messages.Stop(number, job) if number in self._channels:
                     self._channels[number].stop(job)
+                case messages.ReportRead(number, read) if number in self._channels:
+                    self._channels[number].report(read)
                 case messages.Close(number) if number in self._channels:  # it waits for any copy
                     threading.Thread(target=self._channels[number].close, daemon=True).start()
 

@@ -13,6 +13,7 @@ from opserve.pool.handle import WINDOW, WorkerHandle
 from opserve.pool.process import Process
 from opserve.pool.ticket import Ticket
 from opserve.protocol.jobs import LEAST_COST, Usage
+from opserve.protocol.link import PartsRead
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,10 @@ class RemoteWorker(WorkerHandle):
     def stop(self, ticket: Ticket) -> None:
         assert self.channel is not None
         self._relay().write(messages.Stop(self.channel, ticket.number))
+
+    def report(self, read: PartsRead) -> None:
+        assert self.channel is not None
+        self._relay().write(messages.ReportRead(self.channel, read))
 
     def update(self, status: messages.Status) -> None:
         heartbeat = status.heartbeat

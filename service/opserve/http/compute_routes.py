@@ -1,7 +1,7 @@
 """POST /ops/{name} and POST /graph."""
 
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from starlette.routing import Route
 
@@ -12,6 +12,7 @@ from opserve.calls.prepare import LONG_GRAPH
 from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
+from opserve.http.events import EVENT_STREAM, Events, EventWriter
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.query import Query, given_fields
 from opserve.http.repeats import Arrival
@@ -20,26 +21,43 @@ from opserve.problems import invalid
 from opserve.schema.envelopes import GraphFields, OpFields
 from opserve.store.snapshot import plain_name
 from opserve_client.wire import arrow_encode
-from opserve_client.wire.message import ARROW_STREAM, Array, Message
+from opserve_client.wire.message import ARROW_STREAM, JSON, Array, Message
 
 Reader = Callable[[Service, Exchange, Caller, memoryview, str], Awaitable[tuple[Message, Call]]]
 
 
-async def call_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+async def call_op(service: Service, exchange: Exchange, caller: Caller) -> Reply | EventWriter:
     """Handle POST /ops/{name}. A stored op's version is chosen after the body has arrived."""
     name, store = exchange.scope["path_params"]["name"], service.store
     op = store.builtin.ops.get(name) or store.view(exchange.team).ops.get(name)
     exchange.op = plain_name((op or (await store.latest(exchange.team)).find(name)).name)
+    if _wants_events(exchange):
+        return functools.partial(_answer_in_events, service, caller, _read_op)
     return await _answer(service, exchange, caller, _read_op)
 
 
-async def call_graph(service: Service, exchange: Exchange, caller: Caller) -> Reply:
+async def call_graph(service: Service, exchange: Exchange, caller: Caller) -> Reply | EventWriter:
+    if _wants_events(exchange):
+        return functools.partial(_answer_in_events, service, caller, _read_graph)
     return await _answer(service, exchange, caller, _read_graph)
+
+
+def _wants_events(exchange: Exchange) -> bool:
+    return exchange.header(b"accept").lower() == EVENT_STREAM
+
+
+async def _answer_in_events(service: Service, caller: Caller, read: Reader, events: Events) -> None:
+    async def pass_on(lines: AsyncIterator[object]) -> None:
+        async for line in lines:
+            await events.add(b"kernel", Reply.of_json(line).body)
+
+    reply = await _answer(service, events.exchange, caller._replace(read_kernels=pass_on), read)
+    await events.end_with(b"reply", reply.body)
 
 
 async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Reader) -> Reply:
     sent = formats.request_format(exchange.header(b"content-type"))
-    wanted = formats.reply_format(exchange.header(b"accept"), sent)
+    wanted = JSON if caller.read_kernels else formats.reply_format(exchange.header(b"accept"), sent)
     arrival = Arrival.of(exchange, await read_body(exchange, caller.arena), sent, wanted)
     arena, body = caller.arena, arrival.body.view
     repeat = service.repeats.get(arrival.key)

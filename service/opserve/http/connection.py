@@ -266,7 +266,7 @@ class Connection(HttpToolsProtocol):
         return self._active
 
     def begin_reply(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        """Start a reply. The headers must include the body's length, if it has a body."""
+        """Start a reply. The headers must say where its body ends, if it has one."""
         cycle = self._current()
         # Close afterwards: if the client never sends this body, its next request would be read as
         # the body.

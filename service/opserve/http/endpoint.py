@@ -11,6 +11,7 @@ from opserve.calls.call import Call
 from opserve.calls.dispatch import Dispatcher, KnownCall, Result
 from opserve.calls.holds import Holds
 from opserve.calls.prepare import CheckReply, Preparer
+from opserve.http.events import Events, EventWriter
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.repeats import Repeats
 from opserve.memory import Arena, SharedMemory
@@ -82,7 +83,7 @@ class Service:
         return result
 
 
-Handler = Callable[[Service, Exchange, Caller], Awaitable[Reply]]
+Handler = Callable[[Service, Exchange, Caller], Awaitable[Reply | EventWriter]]
 
 
 @dataclass
@@ -99,7 +100,11 @@ class Endpoint:
         exchange.connection.begin_call(arena)
         try:
             caller = Caller(exchange.team, exchange.request_id, arena)
-            await exchange.send_reply(send, await self.handler(service, exchange, caller))
+            reply = await self.handler(service, exchange, caller)
+            if isinstance(reply, Reply):
+                await exchange.send_reply(send, reply)
+            else:
+                await reply(Events(exchange, send))
             exchange.end_stage("reply")
         finally:
             exchange.connection.end_call()

@@ -53,6 +53,8 @@ def _slices(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
 
 
 class Exchange:
+    is_event_stream = False  # and its reply has begun
+
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.started = time.perf_counter()
         self.scope = scope
@@ -124,10 +126,13 @@ class Exchange:
         if length <= COPIED_BYTES:
             last = b"".join(pieces)
         elif self.scope["scheme"] == "https":  # each write is encrypted into a copy
-            await self._stream(_batches(_slices(pieces)))
+            await self.send_pieces(pieces)
         else:  # generated pieces are sent one at a time, to bound memory
             await self._stream([pieces] if isinstance(pieces, list) else _batches(pieces))
         await send({"type": "http.response.body", "body": last})
+
+    async def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
+        await self._stream(_batches(_slices(pieces)))
 
     def _write(self, pieces: Sequence[bytes | memoryview]) -> None:
         self.bytes_out += sum(map(len, pieces))

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from opserve.http import crowd
 from opserve.http.endpoint import Service
+from opserve.http.events import Events
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.guards import Guards, allowed_origins
 from opserve.http.recorder import PROBES, Recorder
@@ -108,6 +109,9 @@ def _as_problem(error: Exception, exchange: Exchange) -> ProblemError:
 
 async def _send_problem(exchange: Exchange, send: Send, problem: ProblemError) -> None:
     exchange.code = problem.code
+    if exchange.is_event_stream and not exchange.connection.transport.is_closing():
+        await Events(exchange, send).end_with(b"error", Reply.of_json(problem.document()).body)
+        return
     if exchange.status:  # the reply has already begun
         exchange.connection.transport.abort()
         return

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from opserve.pool.handle import WorkerHandle
+from opserve.pool.partials import Partials, PartialsReader
 from opserve.pool.ticket import Outcome, Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.protocol.jobs import Job
@@ -93,12 +94,18 @@ class Pool(ABC):
             await asyncio.sleep(0.02)
         return ready
 
-    async def run(self, ticket: Ticket, request_id: str = "") -> Outcome:
+    async def run(
+        self, ticket: Ticket, request_id: str = "", read: PartialsReader | None = None
+    ) -> Outcome:
         """Run a job. Cancelling this drops the job, or stops it at its next pause."""
         self._place(ticket)
         try:
+            if read:
+                ticket.partials = Partials(ticket.outcome)
+                await read(ticket.partials)
             outcome = await ticket.outcome
-        except asyncio.CancelledError:
+        except BaseException:
+            ticket.outcome.cancel()
             self._waiting.pop(ticket, None)
             for worker in self.workers:
                 worker.withdraw(ticket)

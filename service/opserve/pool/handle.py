@@ -12,6 +12,7 @@ from typing import Literal
 
 from opserve.pool.ticket import Placement, Ticket
 from opserve.protocol.jobs import MAX_BATCH_ROWS, Answer, Hello, Ping, Usage, size_class
+from opserve.protocol.link import Part, PartsRead
 
 State = Literal["starting", "ready", "failed"]
 
@@ -20,6 +21,7 @@ REPORT_LAG_SECONDS = 2  # the most that a worker's usage is out of date
 # The queue of the jobs that a worker had when it died. They run again one at a time, so that a
 # second death is blamed only on the job that caused it.
 _RETRIES = "retries"
+_HELD_BACK = "held back"  # the jobs that have had to wait for their readers, and so hold no place
 
 
 class _Queue:
@@ -50,11 +52,15 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def transmit(self, ticket: Ticket) -> None:
-        """Send a job to the worker. Each gets one answer, and answers may come in any order."""
+        """Send a job to the worker. Each gets one last answer, and those come in any order."""
 
     @abstractmethod
     def stop(self, ticket: Ticket) -> None:
         """Ask for a transmitted job to end at its next pause."""
+
+    @abstractmethod
+    def report(self, read: PartsRead) -> None:
+        """Let a transmitted job send more parts."""
 
     def window_for(self, ticket: Ticket) -> int:
         """How many jobs of this ticket's queue may be unanswered at once."""
@@ -100,6 +106,18 @@ class WorkerHandle(ABC):
             del queue.waiting[ticket]
             self._cost -= ticket.cost
 
+    def receive_part(self, part: Part) -> None:
+        def tell_worker(total: int) -> None:
+            if part.number in self.sent:
+                self.report(PartsRead(part.number, total))
+
+        ticket = self.sent[part.number]
+        if ticket.partials and ticket.partials.add(part, tell_worker):
+            queue, ticket.queue = self._queues[ticket.queue], _HELD_BACK
+            queue.sent -= 1
+            self._queues[_HELD_BACK].sent += 1
+            self._send_more(queue)
+
     def receive(self, number: int, answer: Answer) -> None:
         ticket = self.sent.pop(number)
         queue = self._queues[ticket.queue]
@@ -110,14 +128,18 @@ class WorkerHandle(ABC):
         ticket.finish(answer, self.device, self.hello.backend if self.hello else "")
         if ticket.arena:
             ticket.arena.release()
+        if queue.waiting:
+            self._send_more(queue)
+        if not self.sent:
+            self._cost = 0  # discard accumulated rounding errors
+
+    def _send_more(self, queue: _Queue) -> None:
         while queue.waiting and self._has_room(queue, following := next(iter(queue.waiting))):
             del queue.waiting[following]
             if following.outcome.done():
                 self._cost -= following.cost
             else:
                 self._send(queue, following)
-        if not self.sent:
-            self._cost = 0  # discard accumulated rounding errors
 
     def take_back_all(self) -> list[Ticket]:
         """Return the jobs of a worker that has died. It must be unable to write to their memory."""

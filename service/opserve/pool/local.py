@@ -47,6 +47,10 @@ class LocalWorker(WorkerHandle):
         if self.process is not None:
             self.process.write(link.Stop(ticket.number))
 
+    def report(self, read: link.PartsRead) -> None:
+        if self.process is not None:
+            self.process.write(read)
+
     async def supervise(self) -> None:
         while True:
             self._starting_ticks, self._cause, self.answered = 0, "", 0
@@ -71,6 +75,8 @@ class LocalWorker(WorkerHandle):
     def _on_message(self, message: object) -> None:
         if type(message) is tuple:
             self.receive(message[0], Answer._make(message[1:]))
+        elif isinstance(message, link.Part):
+            self.receive_part(message)
         elif isinstance(message, Usage):
             self.usage = message
         elif isinstance(message, Hello):

@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from opserve.memory import Arena
+from opserve.pool.partials import Partials
 from opserve.protocol.jobs import LEAST_COST, Answer, Job
 from opserve.protocol.link import Place
 
@@ -28,6 +29,7 @@ class Outcome(NamedTuple):
 class Ticket:
     workers_lost = 0
     suspect_node: str | None = None  # the node on which a worker died with this job
+    partials: Partials | None = None  # if they are wanted
     queue: Hashable = None  # the key of the queue that it joined at its worker
     worker_id = ""  # of the one that it was last sent to
     follows: "Ticket | None" = None  # an earlier job, whose work its worker need not repeat

@@ -73,6 +73,7 @@ class Run(NamedTuple):
     rows: Rows | None = None
     # Its `Check` may have gone to another back end, which needs less memory.
     max_result_bytes: int | None = None
+    reports_kernels: bool = False  # each line of its profile is sent as a `Partial` too
 
 
 class Check(NamedTuple):
@@ -212,6 +213,15 @@ class Listed(NamedTuple):
     nbytes: int
     state: WorkspaceState  # with no tensors
     idle_seconds: float
+
+
+class Partial(NamedTuple):
+    """One of the answers that a job yields before its last. It must be small, and picklable.
+
+    A job that is run again must yield the same number of them, with the same meanings.
+    """
+
+    value: Any
 
 
 class Answer(NamedTuple):

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 LENGTH = struct.Struct("<Q")
 HEARTBEAT_SECONDS = 0.5
 MAX_DESCRIPTORS = 250  # in one message; Linux allows 253
+UNREAD_PARTS = 64  # a job that is this far ahead of its reader waits
 
 Place = tuple[int, int, int, str]  # a buffer's number, the offset, the elements, the dtype
 
 
 class Order(NamedTuple):
-    """A job for the worker. It gets exactly one answer, under its number, in any order."""
+    """A job for the worker. Any `Part`s and one last answer come back under its number."""
 
     number: int
     team: str
@@ -33,6 +34,19 @@ class Stop(NamedTuple):
     """The caller of this order has given up."""
 
     number: int
+
+
+class Part(NamedTuple):
+    """A job's `Partial`, on its way to the front end."""
+
+    number: int
+    position: int  # among the job's parts, from 0
+    value: Any
+
+
+class PartsRead(NamedTuple):
+    number: int
+    total: int
 
 
 class Forget(NamedTuple):

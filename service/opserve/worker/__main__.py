@@ -49,6 +49,8 @@ class SocketMailbox(Mailbox):
                     scheduler.add(Task(number, team, cost, job, *views))
                 elif isinstance(message, link.Stop):
                     scheduler.stop(message.number)
+                elif isinstance(message, link.PartsRead):
+                    scheduler.mark_read(*message)
                 elif message.buffer in parent.buffers:
                     self._backend.unpin(parent.buffers.pop(message.buffer))
 
@@ -57,6 +59,9 @@ class SocketMailbox(Mailbox):
 
     def wake(self) -> None:
         os.write(self._ring, b"+")
+
+    def send_part(self, number: int, position: int, value: object) -> None:
+        self._parent.send(link.Part(number, position, value))
 
     def answer(self, number: Hashable, answer: Answer, seconds: float) -> None:
         self._parent.send((number, *answer[:-1], seconds))

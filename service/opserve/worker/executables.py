@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opserve.problems import ProblemError, too_large
-from opserve.protocol.jobs import unpack_structure
+from opserve.protocol.jobs import Partial, unpack_structure
 from opserve.worker.garbage import Collector
 from opserve.worker.stored import StoredOps
 from opserve.worker.tasks import Steps, Task
@@ -67,8 +67,15 @@ class Compiled:
     def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
         if self.kernels is None or seconds is None:
             return None
-        timed = zip(self.kernels, seconds, strict=False)  # updates may not have run
-        return [{**kernel._asdict(), "ms": round(1000 * time, 4)} for kernel, time in timed]
+        return list(map(_profile_line, self.kernels, seconds))  # updates may not have run
+
+    def latest_line(self, seconds: list[float]) -> Partial:
+        assert self.kernels is not None
+        return Partial(_profile_line(self.kernels[len(seconds) - 1], seconds[-1]))
+
+
+def _profile_line(kernel: Kernel, seconds: float) -> dict[str, Any]:
+    return {**kernel._asdict(), "ms": round(1000 * seconds, 4)}
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Does jobs on one device. The same code serves a local process and a Ray actor."""
 
+import functools
 import os
 from collections.abc import Collection, Iterable, Mapping
 
@@ -95,11 +96,14 @@ class Runner:
             self._is_gpu and task.cost > _LONG_KERNEL_SECONDS * len(binding.executable.plan.tasks)
         )
         times: list[float] | None = [] if is_timed else None
+        report = None
+        if times is not None and compiled.kernels and task.job.reports_kernels:
+            report = functools.partial(compiled.latest_line, times)
         if not self.budget.try_take(compiled.held_bytes):
             yield from self.budget.wait_and_take(compiled.held_bytes)
         try:
             kept = yield from binding.run(
-                attrs, inputs, outputs, pause, resident, keep, times, in_place
+                attrs, inputs, outputs, pause, resident, keep, times, in_place, report
             )
         finally:
             self.budget.give_back(compiled.held_bytes)
@@ -126,7 +130,7 @@ class Runner:
 
         So a job that only reads sees one version, even if another front end's change overtakes it.
         """
-        structure, _, refs, keep, access, keep_if, _, _ = task.job
+        structure, _, refs, keep, access, keep_if, *_ = task.job
         state, outputs = workspace.state(access.layout), task.outputs
         if keep_if is not None:
             outputs = {keep_if: np.zeros(1, np.bool_), **outputs}

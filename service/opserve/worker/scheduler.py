@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
+from typing import Any
 
 from opserve.problems import ProblemError
 from opserve.protocol import jobs
+from opserve.protocol.link import UNREAD_PARTS
 from opserve.worker.batches import Batcher
 from opserve.worker.fair_queue import FairQueue
 from opserve.worker.runner import Runner
@@ -35,7 +37,7 @@ class Mailbox(ABC):
 
     @abstractmethod
     def deliver(self, scheduler: "Scheduler", seconds: float) -> None:
-        """Pass new orders to the scheduler's `add` and `stop`, waiting at most this long."""
+        """Pass new orders to the scheduler's `add`, `stop` and `mark_read`, waiting this long."""
 
     @abstractmethod
     def has_mail(self) -> bool:
@@ -44,6 +46,9 @@ class Mailbox(ABC):
     @abstractmethod
     def wake(self) -> None:
         """Make `deliver` return, from any thread."""
+
+    @abstractmethod
+    def send_part(self, number: Any, position: int, value: object) -> None: ...
 
     @abstractmethod
     def answer(self, number: Hashable, answer: jobs.Answer, seconds: float) -> None:
@@ -121,6 +126,7 @@ class Scheduler:
             return
         task.is_unwanted = True
         if not task.can_stop:
+            self.mark_read(number, task.parts_sent)  # nobody else will
             return
         if (batch := task.leader) and batch.members:
             batch.members.remove(task)
@@ -128,6 +134,13 @@ class Scheduler:
                 self._drop(batch)
         self._drop(task)
         self._answer(task, answer)
+
+    def mark_read(self, number: Hashable, total: int) -> None:
+        if (task := self._unanswered.get(number)) and total > task.parts_read:
+            task.parts_read = total
+            if task.awaits_reader:
+                task.awaits_reader = False
+                self._ready.append(task)
 
     def _drop(self, task: Task) -> None:
         task.is_over = True
@@ -169,7 +182,12 @@ class Scheduler:
         elif isinstance(outcome, Future):
             outcome.add_done_callback(lambda _: self._wake(task))
         else:
-            self._queue.push(task, keeps_place=True)
+            if type(outcome) is jobs.Partial and not task.is_unwanted:
+                self._mailbox.send_part(task.number, task.parts_sent, outcome.value)
+                task.parts_sent += 1
+                task.awaits_reader = task.parts_sent - task.parts_read >= UNREAD_PARTS
+            if not task.awaits_reader:
+                self._queue.push(task, keeps_place=True)
 
     def _charge(self, task: Task, seconds: float) -> None:
         # Time that nobody else wanted puts a team no more than one slice behind.

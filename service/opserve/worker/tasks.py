@@ -1,8 +1,8 @@
 """A job inside a worker.
 
 Its work is a generator, and the scheduler runs one at a time. The generator yields a `Future` to
-wait for it, or anything else when it has paused to let others run. It returns the job's answer.
-Closing it stops the job.
+wait for it, a `Partial` to send it, or anything else when it has paused to let others run. It
+returns the job's answer. Closing it stops the job.
 """
 
 import threading
@@ -26,6 +26,8 @@ class Task:
     is_over = False
     is_unwanted = False  # its caller has given up
     can_stop = True  # False once it changes the state folder or overwrites a tensor
+    parts_sent = parts_read = 0
+    awaits_reader = False  # so it takes no turns
     batch_key: Hashable = None  # while it may still join a batch
     leader: "Task | None" = None  # the batch that it has joined
     members: "list[Task] | None" = None  # if it is a batch

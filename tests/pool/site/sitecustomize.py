@@ -31,9 +31,25 @@ def _with_faults(compute):
         executable = type(compiled.binding.executable)
         if executable.run.__name__ == "run":  # its module was not loaded when this was installed
             executable.run = _pausing_after_commit(executable.run)
-        return compute(runner, task, compiled, inputs, *more)
+        steps = compute(runner, task, compiled, inputs, *more)
+        return _with_long_partials(steps) if "@wordy" in inputs else steps
 
     return compute_with_faults
+
+
+def _with_long_partials(steps):
+    """So that a few hundred are more than a socket's buffers hold."""
+    try:
+        while True:
+            if hasattr(step := next(steps), "value"):
+                _note("partial", "called")
+                step.value["padding"] = " " * (1 << 16)
+            yield step
+    except StopIteration as end:
+        return end.value
+    finally:
+        steps.close()
+        _note("ended", "called")
 
 
 def _pausing_after_commit(run):
