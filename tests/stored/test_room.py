@@ -93,6 +93,25 @@ def test_a_version_that_a_workspace_holds_still_counts(keyed):
     store(keyed, "a", of_size(500_000, 2), **ANN)
 
 
+@pytest.mark.slow
+def test_one_team_cannot_take_every_byte_by_pinning_anothers_versions(keyed):
+    space = keyed.http.post("/workspaces", **BOB).json()["id"]
+    in_space, pinned, refused = {"params": {"workspace": space}, **BOB}, {}, []
+    for stamp in range(1, 15):
+        stored = store(keyed, "a", of_size(90_000, stamp), params={"share": True}, **ANN)
+        if stamp_of(keyed, spelling := f"a@{stored['version']}", **in_space) == stamp:
+            pinned[spelling] = stamp
+        else:
+            refused.append(
+                keyed.http.post(f"/ops/{spelling}", json={"inputs": {"x": 1}}, **in_space)
+            )
+    assert_problem(refused[0], 507, "out_of_memory", "other teams")
+    store(keyed, "c", of_size(150_000))
+    assert len(pinned) > 7
+    assert {spelling: stamp_of(keyed, spelling, **in_space) for spelling in pinned} == pinned
+    keyed.http.delete(f"/workspaces/{space}", **BOB)
+
+
 def test_packed_weights_take_only_the_room_that_is_spare(keyed, state):
     """The matrix takes 0.44 of the limit, and is packed once for the product and once for its
     gradient."""

@@ -48,7 +48,9 @@ class Holds:
                 detail = f"workspace: expected at most {MOST_HELD} pinned versions of stored ops"
                 raise ProblemError("out_of_memory", f"{detail}, but it would hold more")
             held = hold.model_copy(update={"versions": versions})
-            return now._replace(holds={**now.holds, workspace: held})
+            after = now._replace(holds={**now.holds, workspace: held})
+            self._store.room.check_pins(now, after, team.owner)
+            return after
 
         opened = self._workspaces.open(workspace, caller, None, is_change=False)
         async with Deadline(call.options.timeout), opened as space:

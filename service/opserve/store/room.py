@@ -118,6 +118,27 @@ class Room:
             raise self._refusal(subject, owner, held_in(least))
         return _dropping(subject, after, places, fits)
 
+    def check_pins(self, before: Ledger, after: Ledger, owner: str) -> None:
+        """A pin costs nothing until the version's op drops it, and it is then too late to refuse.
+
+        So once a team's workspaces alone keep some version, it may pin only what it could store.
+        """
+        holds = {key: hold for key, hold in before.holds.items() if self.owner_of(hold) == owner}
+        if not owner or Ledger({}, holds).needs() <= Ledger(before.records, {}).needs():
+            return
+        own = Ledger(
+            {name: each for name, each in after.records.items() if self.owner_of(each) == owner},
+            {key: each for key, each in after.holds.items() if self.owner_of(each) == owner},
+        )
+        most = self._most_for(owner, Counter(), self._settings.stored_bytes)
+        if (needed := self.bytes_by_owner(own)[owner]) > most:
+            raise ProblemError(
+                "out_of_memory",
+                f"workspace: expected this team to store or pin at most {most} bytes "
+                f"({_rest('bytes')}), but it would need {needed}; delete a workspace that pins "
+                "old versions",
+            )
+
     def free_disk(self, subject: str, ledger: Ledger, owner: str, nbytes: int) -> Ledger:
         """Drop an owner's earlier versions to free this much of a full disk, or none if they
         would not."""
