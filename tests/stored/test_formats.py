@@ -42,11 +42,9 @@ def test_format_1_stays_shared_and_pinned_through_a_kill_at_any_step_of_its_upgr
         server.http.headers.update(other["headers"])
         for name, fingerprint in FINGERPRINTS.items():
             found = server.http.get(f"/ops/{name}@{fingerprint}").json()
-            assert (found["fingerprint"], found["share"], found["batch"]) == (
-                fingerprint,
-                True,
-                True,
-            )
+            assert (found["fingerprint"], found["share"]) == (fingerprint, True)
+            # An op that draws random numbers runs alone, whatever its record says.
+            assert "random" in found["runs_alone"] if name == "Noisy.v2" else found["batch"]
         assert server.http.get("/ops/twice").json()["uses"] == [INSIDE_TWICE]
         assert outputs_of(call(server, INSIDE_TWICE, x=X)) == {"y": dense(w=-W).tolist()}
 
