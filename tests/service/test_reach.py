@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from bench.private_cluster import isolated, why_not_isolable
+from opserve.state.privacy import holds_teams_data
 from opserve_client import Client
-from tests.stored.support import dense_graph, store
+from tests.stored.support import as_team, dense_graph, keys_file, store
 from tests.support.server import OPSERVE, ROOT, Server, clean_environment
 
 KEYS = {"OPSERVE_API_KEYS": "first"}
@@ -80,3 +81,16 @@ def test_a_keyed_service_restarts_with_no_keys_only_by_consent(tmp_path, kind):
     assert "teams' data" in refusal([*SERVE, "--state-dir", tmp_path])
     with Server("--state-dir", tmp_path, "--allow-anonymous") as server:
         assert server.http.get("/ops/m").status_code == (404 if kind == "workspace" else 200)
+
+
+@pytest.mark.slow
+def test_an_admins_private_version_of_nobodys_op_is_a_teams_data_too(tmp_path):
+    state, keys = tmp_path / "state", keys_file(tmp_path, "admin")
+    with Server("--state-dir", state) as server:
+        store(server, "m", dense_graph())
+    with Server("--state-dir", state, "--keys-file", keys) as server:
+        store(server, "m", dense_graph(), **as_team("admin"))
+        assert not holds_teams_data(state)
+        for share in (False, True):  # the private one is then an earlier version
+            store(server, "m", dense_graph(), params={"share": share}, **as_team("admin"))
+            assert holds_teams_data(state)

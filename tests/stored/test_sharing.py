@@ -138,6 +138,21 @@ def test_a_shared_op_reveals_a_private_one_only_if_its_owner_says_so(keyed):
         assert keyed.http.get(f"/ops/back@{pin}/weights", **BOB).status_code == 404
 
 
+def test_a_second_name_for_a_shared_op_does_not_share_the_teams_own_weights(keyed):
+    store(keyed, "public", stamped_graph(1), **ANN, **SHARE)
+    store(keyed, "secret", stamped_graph(2), **BOB)
+    for name in ("closed", "opened"):
+        assert based(keyed, name, "public", BOB).json()["share"] is True
+        based(keyed, name, name, BOB, batch=False).raise_for_status()
+        for reply in (put(keyed, name, stamped_graph(3), **BOB), based(keyed, name, "secret", BOB)):
+            assert_problem(reply, 422, "invalid_request", "share=true")
+    store(keyed, "closed", stamped_graph(3), params={"share": False}, **BOB)
+    store(keyed, "opened", stamped_graph(3), **BOB, **SHARE)
+    for name in ("closed", "opened"):
+        store(keyed, name, stamped_graph(4), **BOB)
+    assert [stamp_of(keyed, name, **CAT) for name in ("closed", "opened")] == [404, 4]
+
+
 def test_another_teams_run_goes_on_whatever_becomes_of_its_base(keyed):
     pinned = f"base@{store(keyed, 'base', stamped_graph(1), **ANN, **SHARE)['fingerprint']}"
     space = keyed.http.post("/workspaces", **BOB).json()["id"]

@@ -136,6 +136,24 @@ def test_a_number_is_never_used_twice(served):
     assert [stamp_of(served, f"again@{n}") for n in (1, 2, 3)] == [409, 409, 3]
 
 
+def test_an_op_named_as_a_gradient_never_answers_to_that_gradients_pin(served):
+    store(served, "twin", dense_onnx())
+    slope = {"x": X, "y_grad": np.ones((3, 3), "f4")}
+    assert outputs_of(call(served, "twin_grad@1", **slope)).keys() == {"x_grad"}
+    own = store(served, "twin_grad", stamped_graph(2))["version"]
+    assert stamp_of(served, "twin_grad@1") == 409
+    served.http.delete("/ops/twin_grad")
+    store(served, "twin", dense_onnx(-W))
+    assert call(served, f"twin_grad@{own}", **slope).status_code == 409
+
+
+def test_a_deleted_name_leaves_only_its_number_on_disk(served, state):
+    stamps(served, "brief", 1, 2, 3)
+    served.http.delete("/ops/brief")
+    (left,) = state.glob("ops/deleted/brief-*")
+    assert json.loads(left.read_text()) == {"version": 3}
+
+
 def test_remembered_numbers_are_bounded_and_still_never_repeat(tmp_path, monkeypatch):
     monkeypatch.setattr(numbers, "MOST_REMEMBERED", 4)
     (folder := tmp_path / "deleted").mkdir()

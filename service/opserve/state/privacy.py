@@ -64,6 +64,12 @@ def holds_teams_data(folder: Path) -> bool:
         for file in folder.glob(pattern):
             # What a damaged record describes is served to nobody.
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                if orjson.loads(file.read_bytes())[field]:
+                record = orjson.loads(file.read_bytes())
+                if record[field] or any(map(_is_private, [record, *record.get("earlier", ())])):
                     return True
     return False
+
+
+def _is_private(version: dict[str, object]) -> bool:
+    """An op that belongs to no team has such a version once an admin has stored one unshared."""
+    return bool(version["team"]) and version.get("share") is False

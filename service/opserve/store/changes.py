@@ -148,7 +148,8 @@ class Change:
         if shelf.has_unreadable_record(self.name) and (source or not may_change_any_op(self.team)):
             cause = "its record is damaged, so its maker is not known; the log names the file"
             raise ProblemError("forbidden", f"{self.name}: {cause}")
-        number = 1 + (old.version if old else shelf.last_number(self.name))
+        last = old.version if old else shelf.last_number(self.name)
+        number = 1 + max(last, shelf.last_number_of_twins(self.name))
         new = Kept.of(self._entry(number, version, old, base), version, inner)
         if new.share:
             check_can_share(new, base, self.team, now, is_asked=bool(self.options.share))
@@ -165,6 +166,7 @@ class Change:
             self.team.owner,
             old or base,
         )
+        is_borrowed = old.is_share_borrowed if old else bool(base and not self._is_own(base))
         return Entry(
             name=self.name,
             version=number,
@@ -172,11 +174,15 @@ class Change:
             fingerprint=base.fingerprint_of(version) if base else version.fingerprint,
             formulas=version.formulas,
             maker=old.maker if old else seal(owner) if owner else None,
-            team=old.team if old else self.team.name,
+            team=old.team if old and old.maker else self.team.name,
             batch=(like is None or like.batch) if batch is None else batch,
             share=(like.share if like else not owner) if share is None else share,
+            is_share_borrowed=is_borrowed and share is None,
             is_upload=base is None,
         )
+
+    def _is_own(self, entry: Entry) -> bool:
+        return not self.team.owner or entry.is_made_by(self.team)
 
     def _existing(self, ledger: Ledger) -> Record | None:
         record = ledger.records.get(self.name)

@@ -19,6 +19,10 @@ def number_in(record: Path) -> int:
     return 0
 
 
+def _write_number(file: Path, number: int) -> None:
+    durable.replace(file, b'{"version": %d}\n' % number)
+
+
 class DeletedNames:
     """A deleted name's record moves here, which needs no room on the disk.
 
@@ -33,16 +37,18 @@ class DeletedNames:
         return number_in(self.folder / file) or number_in(self.folder / _FLOOR)
 
     def add(self, record: Path) -> None:
-        record.replace(self.folder / record.name)
+        moved = record.replace(self.folder / record.name)
         durable.confirm(self.folder)
         durable.confirm(record.parent)
         with contextlib.suppress(OSError):  # on a full disk, a later delete does it
             self._forget_oldest()
+        with contextlib.suppress(OSError):  # no limit counts these files, and a record may be long
+            _write_number(moved, number_in(moved))
 
     def _forget_oldest(self) -> None:
         if len(files := list(self.folder.glob("*.json"))) > MOST_REMEMBERED:
             oldest = sorted(files, key=lambda file: file.stat().st_ctime_ns)[:-MOST_REMEMBERED]
             floor = max(map(number_in, [self.folder / _FLOOR, *oldest]))
-            durable.replace(self.folder / _FLOOR, b'{"version": %d}\n' % floor)
+            _write_number(self.folder / _FLOOR, floor)
             for file in oldest:
                 file.unlink()

@@ -41,6 +41,7 @@ class Entry(Owned):
     formulas: str | None = None
     batch: bool
     share: bool
+    is_share_borrowed: bool = False  # `share` came from another's op, and its team never chose it
     is_upload: bool = True  # false if it has the folder of a base
 
     @property

@@ -46,6 +46,11 @@ def check_can_share(
 ) -> None:
     """Calls to an op, and its gradients, reveal the weights of the ops inside it. So sharing it
     with a private one inside takes that one's owner, and `share=true` in so many words."""
+    if new.is_share_borrowed and not (base and base.share):
+        raise invalid(
+            f"{new.name}: it is shared only because its base was, so every key could read this "
+            "version's weights; give share=true to allow that, or share=false"
+        )
     shared = [k for k in ledger.kept() if k.share and _is_shared_now(ledger, k, if_deleted=False)]
     revealed = {key for kept in [*shared, base] if kept and kept.share for key in kept.needs}
     for entry in [*new.inner, *filter(None, [base])]:

@@ -127,6 +127,11 @@ class Shelf:
         file = file_name(name)
         return max(self._deleted.last_number(file), number_in(self._names / file))
 
+    def last_number_of_twins(self, name: str) -> int:
+        """`m_grad@3` may mean m's gradient or an op of that name, so the two count as one."""
+        files = map(file_name, {f"{name}_grad", name.removesuffix("_grad")} - {name})
+        return max(number_in(at / f) for f in files for at in (self._names, self._deleted.folder))
+
     def leave_for_packing(self, spare_bytes: int) -> None:
         packed.limit(self._versions, spare_bytes)
 
