@@ -178,6 +178,91 @@ def test_a_head_that_the_loss_leaves_out_is_untouched(ops, space):
         assert short(trainer.weights()) == ["body", "first"]
 
 
+def test_what_pytorchs_names_say_of_a_float_counts(ops, space):
+    text = """g (float[4, 6] x) => (float[4, 6] y) {
+        bands = MatMul(x, filters)
+        pruned = Mul(mask, weight)
+        h = Gemm(bands, pruned, bias)
+        [node_layer_norm] n = LayerNormalization(h, val_17)
+        totals = MatMul(n, val_2)
+        scores = MatMul(totals, head_weight)
+        shifted = Add(scores, mean)
+        y = MatMul(shifted, projection)
+    }"""
+    file = parsed(
+        text,
+        filters=noise(6, 6).clip(min=0),
+        mask=np.float32(noise(6, 6) > 0),
+        weight=noise(6, 6),
+        bias=noise(6),
+        val_17=np.ones(6, np.float32),  # the newer exporter's scale for a norm that has none
+        val_2=np.tri(6, dtype=np.float32),  # a buffer that the exporter has transposed
+        head_weight=noise(6, 6),
+        mean=noise(6),
+        projection=noise(6, 6),
+    )
+    file.producer_name = "pytorch"
+    expected = ["bias", "head_weight", "projection", "weight"]
+    assert short(trainer_of(ops, space, file).trained) == expected
+
+
+def test_a_kernel_that_the_exporter_wrote_for_each_call_is_one_weight(ops, space):
+    text = """g (float[4, 6] x) => (float[4, 6] y) {
+        h = MatMul(x, val_2)
+        y = MatMul(h, val_4)
+    }"""
+    w, x = noise(6, 6), ROWS["x"]
+    trainer = trainer_of(ops, space, file := parsed(text, val_2=w, val_4=w))
+    upstream = 2 * (x @ w @ w - 1) / x.size
+    slopes = x.T @ upstream @ w.T + (x @ w).T @ upstream
+    assert trainer.step(ROWS).gradient_norm == pytest.approx(np.linalg.norm(slopes), rel=1e-5)
+    weights = trainer.weights()
+    np.testing.assert_array_equal(weights["base/val_2"], weights["base/val_4"])
+    assert_is_published_and_written_back(ops, trainer, file, ROWS)
+
+
+def padded(*zero_rows):
+    table = noise(5, 2)
+    table[[*zero_rows]] = 0
+    return table
+
+
+@pytest.mark.parametrize("options", [{}, slow({"lora": "table"})])
+def test_a_padding_row_stays_zero_and_does_not_swamp_the_gradient(ops, space, options):
+    """PyTorch gives it no gradient. Here its own would be 1e12, and clip the others to nothing."""
+    text = """g (int64[n] x) => (float[n, 2] y) {
+        rows = Gather(table, x)
+        length = ReduceL2(rows, last)
+        floored = Max(length, least)
+        y = Div(rows, floored)
+    }"""
+    file = parsed(text, table=padded(3), last=[1], least=np.float32(1e-12))
+    trainer = trainer_of(ops, space, file, **options)
+    with_padding = trainer.step(IDS).gradient_norm
+    with ops.workspace() as other:
+        plain = Trainer(ops, other, loss, learning_rate=0.01, **options)
+        without = plain.step({"x": np.array([0, 1, 4])}).gradient_norm
+    assert with_padding == pytest.approx(without * 3 / 4, rel=1e-5)
+    trainer.step(IDS)
+    assert trainer.weights()["base/table"].any(axis=1).tolist() == [True, True, True, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("last", "floats"),
+    [
+        ("y = Identity(h)", {"table": padded(1, 3)}),
+        ("y = Gemm<transB = 1>(h, table)", {"table": padded(3)}),
+        ("y = MatMul(h, turned)", {"table": padded(3), "turned": padded(3).T}),
+    ],
+)
+def test_zero_rows_are_trained_if_there_are_several_or_the_table_is_tied(ops, space, last, floats):
+    text = f"g (int64[n] x) => (float[n, m] y) {{ h = Gather(table, x)\n{last} }}"
+    trainer = trainer_of(ops, space, parsed(text, **floats))
+    trainer.step(IDS)
+    assert trainer.weights()["base/table"].all()
+
+
 def tied():
     text = """g (int64[n] x) => (float[n, 5] y) {
         rows = Gather(table, x)

@@ -30,8 +30,10 @@ class Float(NamedTuple):
     is_running: bool = False  # its op updates it from each batch
     follows: str | None = None  # the op's input whose value it has, unless it is given its own
     original: str | None = None  # the name of the weight at that input
-    transposes: str | None = None  # the name of the weight that it is a second use of
+    tied_to: str | None = None  # the name of the weight that it is a second use of
+    is_transposed: bool = False  # in that use
     is_listed: bool = False  # among the weights of an op that the loss itself calls
+    padding_row: int | None = None  # of an embedding table
 
 
 class Survey:
@@ -138,8 +140,10 @@ class Survey:
             found["running"],
             found["follows"],
             found["follows"] and f"{label}/{floats[found['follows']]['name']}",
-            found["transposes"] and f"{label}/{found['transposes']}",
+            found["tied_to"] and f"{label}/{found['tied_to']}",
+            found["transposed"],
             port == name and not is_number and not found["follows"],
+            found["padding_row"],
         )
 
 

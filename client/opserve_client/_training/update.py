@@ -4,9 +4,11 @@ import functools
 import operator
 from typing import NamedTuple
 
+import numpy as np
+
 from opserve_client._graph import Graph
 from opserve_client._training.state import LOSS_SCALE, STEPS, optimizer_names
-from opserve_client._training.weights import Weights, stored_name, wide_dtype
+from opserve_client._training.weights import Trained, Weights, stored_name, wide_dtype
 from opserve_client._values import Value
 
 # Values that change at each step are tensors, so the service can reuse its parsed graph.
@@ -35,6 +37,7 @@ def add_update(g: Graph, loss: Value, weights: Weights, options: Optimizer) -> N
         loss = loss.astype("float64")
     loss = g.mean(loss)
     gradients = g.gradients(loss if scale is None else loss * scale, map(g.stored, trained))
+    gradients = [_unpadded(g, *pair) for pair in zip(gradients, trained.values(), strict=True)]
     norm = g.sqrt(functools.reduce(operator.add, (_sum_of_squares(g, each) for each in gradients)))
     norm = norm if scale is None else norm / scale
     wide_dtypes = dict.fromkeys(wide_dtype(weight.dtype) for weight in trained.values())
@@ -77,6 +80,13 @@ def add_update(g: Graph, loss: Value, weights: Weights, options: Optimizer) -> N
     g.keep(NORM, norm)
     # A restore makes a workspace's versions repeat, so `if_version` alone does not fix the step.
     g.keep_if(g.isfinite(loss) & g.isfinite(norm) & (steps == g.input(EXPECTED_STEPS)))
+
+
+def _unpadded(g: Graph, gradient: Value, weight: Trained) -> Value:
+    if weight.padding_row is None:
+        return gradient
+    is_padding = g.one_hot(np.array([weight.padding_row]), num_classes=weight.shape[0]).T > 0
+    return g.where(is_padding, 0, gradient)
 
 
 def _sum_of_squares(g: Graph, gradient: Value) -> Value:

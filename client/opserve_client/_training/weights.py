@@ -26,6 +26,7 @@ class Trained(NamedTuple):
     decays: bool
     start: Weight | Array | None  # None: what the workspace holds already
     is_variance: bool = False  # a batch norm's, which only a run without roles trains
+    padding_row: int | None = None  # it gets no gradient
 
 
 class Choice(NamedTuple):
@@ -88,7 +89,7 @@ class Weights:
         self.trained: dict[str, Trained] = {}  # by their names in the workspace
         self.tuned: dict[str, Float] = {}  # all that their ops are given, by their own names
         self.adapted: set[str] = set()
-        self.tied: dict[str, str] = {}  # each to the weight that it is the transpose of
+        self.tied: dict[str, str] = {}  # each to the weight that it is a second use of
         of_ops = survey.floats()
         taken = {stored_name(f.name) for f in of_ops}
         floats = of_ops + [
@@ -129,7 +130,7 @@ class Weights:
         undecayed = choice.no_decay.matching(offered, "the weights that are trained")
         used = {f.name for f in floats if f.is_used}
         whole = {f.name for f in floats} - adapted
-        tied = {f.name: f.transposes for f in floats if f.transposes and f.name in whole}
+        tied = {f.name: f.tied_to for f in floats if f.tied_to and f.name in whole}
         tied = {name: first for name, first in tied.items() if first in whole}
         for names in (chosen, frozen, undecayed, used):  # what holds for one use holds for all
             names.update([first for name, first in tied.items() if name in names])
@@ -143,8 +144,9 @@ class Weights:
                 self.adapted.add(each.name)
                 self.trained |= _adapters(name, each, decays, choice)
             elif each.name not in self.tied:
-                trained = Trained(each.dtype, each.shape, decays, each.start, each.is_variance)
-                self.trained[name] = trained
+                self.trained[name] = Trained(
+                    each.dtype, each.shape, decays, each.start, each.is_variance, each.padding_row
+                )
 
     def derived(self) -> list[str]:
         """The tuned weights that the workspace does not hold, since they are made from others."""
@@ -153,7 +155,8 @@ class Weights:
     def value(self, graph: Graph, name: str) -> Value:
         """A tuned weight as the op takes it. With LoRA that is W + scale·A·B."""
         if name in self.tied:
-            return self.value(graph, self.tied[name]).T
+            first = self.value(graph, self.tied[name])
+            return first.T if self.tuned[name].is_transposed else graph.scale(first, scale=1)
         if name not in self.adapted and name not in self._parted:
             return graph.stored(stored_name(name))
         weight, (a, b) = self.tuned[name], (f"{stored_name(name)}.lora_{part}" for part in "ab")
@@ -180,7 +183,8 @@ def _without_roles(floats: Sequence[Float]) -> list[Float]:
             is_parameter=bool(f.shape) or not f.op,
             is_used=True,
             is_statistic=False,
-            transposes=None,
+            tied_to=None,
+            padding_row=None,
         )
         for f in floats
         if f.is_listed or not f.op
@@ -191,9 +195,11 @@ def _adapters(name: str, matrix: Float, decays: bool, choice: Choice) -> dict[st
     (rows, columns), rank, wide = matrix.shape, choice.lora_rank, wide_dtype(matrix.dtype)
     random = np.random.default_rng(derived_seed(choice.seed, name))
     a = random.uniform(-1, 1, (rows, rank)) / max(1, rows) ** 0.5
+    if (row := matrix.padding_row) is not None:
+        a[row] = 0
     return {
-        f"{name}.lora_{part}": Trained(wide, list(start.shape), decays, start.astype(wide))
-        for part, start in (("a", a), ("b", np.zeros((rank, columns))))
+        f"{name}.lora_a": Trained(wide, [rows, rank], decays, a.astype(wide), padding_row=row),
+        f"{name}.lora_b": Trained(wide, [rank, columns], decays, np.zeros((rank, columns), wide)),
     }
 
 

@@ -22,6 +22,7 @@ class Held:
     slot: Slot
     role: Role = "other"
     is_used: bool = False  # a gradient can reach it
+    is_kernel: bool = False  # which a tied table is too
 
     @property
     def is_vector(self) -> bool:
@@ -162,6 +163,8 @@ def _product(plain: _Value, x: _Value, y: _Value, *, is_convolution: bool) -> _V
     if is_convolution or not y.made_of:
         kernel = list(filter(_is_plausible, kernel))
     _mark(kernel, "parameter")
+    for held in kernel:
+        held.is_kernel = True
     made_of = () if plain.is_data else x.made_of  # it may be one factor of a kernel of low rank
     stage: Literal["product"] | None = "product" if kernel else None
     return replace(plain, is_deep=True, made_of=made_of, layer=kernel, stage=stage)
@@ -183,6 +186,10 @@ def _gather(plain: _Value, table: _Value, index: _Value, *, is_layer: bool) -> _
 def _add(plain: _Value, terms: Sequence[_Value]) -> _Value:
     if any(term.stage in ("product", "normalised", "scaled") for term in terms):
         added = _joined(term for term in terms if term.stage is None)
+        # A layer that names its kernel "weight" would name its own bias "bias".
+        kernels = (held for term in terms if term.stage == "product" for held in term.layer)
+        if any(held.slot.hint == "parameter" for held in kernels):
+            added = list(filter(_is_plausible, added))
         _mark((held for held in added if held.is_vector), "bias")
     return plain if plain.is_data else replace(plain, made_of=_joined(terms))
 
@@ -197,10 +204,11 @@ def _multiply(plain: _Value, x: _Value, y: _Value) -> _Value:
             return replace(plain, stage="scaled")
         if a.is_deep and a.is_data:  # rows that multiply a layer's result are cosines or a mask
             _mark((held for held in b.layer if held.role == "table"), "constant")
-    # Of two arrays, such as a kernel and its mask, nothing says which is learned.
-    is_one_array = not plain.is_data and not (_arrays(x) and _arrays(y))
+    arrays = _arrays(x) + _arrays(y)
+    if _arrays(x) and _arrays(y):  # of a kernel and its mask, only a name says which is learned
+        arrays = [held for held in arrays if held.slot.hint == "parameter"][:_MOST_JOINED]
     layer = () if x.is_data and y.is_data else x.layer or y.layer
-    return replace(plain, made_of=_arrays(x) + _arrays(y) if is_one_array else (), layer=layer)
+    return replace(plain, made_of=() if plain.is_data else arrays, layer=layer)
 
 
 def _arrays(value: _Value) -> list[Held]:

@@ -67,15 +67,19 @@ def _hint(model: Model, has_initializers: bool, name: str) -> Hint:
     if name.endswith(("weight", "bias")):
         return "parameter"
     if model.producer == "pytorch":
-        return None if _FOLDED.match(name) else "doubtful"
+        return "folded" if _FOLDED.match(name) else "doubtful"
     return "parameter" if "embed" in name.lower() else None
 
 
 def _shared_vectors(model: Model) -> list[str]:
-    """PyTorch's newer exporter, which starts nodes' names with "node_", merges with no trace."""
+    """PyTorch's newer exporter, which starts nodes' names with "node_", merges with no trace.
+
+    It also makes up a scale of ones for a norm that has none.
+    """
     nodes = (n for n in model.nodes if n.name.startswith("node_") and n.operator.reads_values)
     readers = Counter(name for node in nodes for name in node.inputs)
-    return [n for n, spec in model.weights.items() if readers[n] > 1 and len(spec.shape) == 1]
+    vectors = (name for name, spec in model.weights.items() if len(spec.shape) == 1)
+    return [n for n in vectors if readers[n] > 1 or (readers[n] and _FOLDED.match(n))]
 
 
 def _copies(model: Model) -> Iterator[tuple[str, str]]:

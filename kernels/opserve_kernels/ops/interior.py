@@ -12,8 +12,9 @@ UPDATED = "@UPDATED"  # after a running statistic's name, the output that has it
 
 # What a file says of a tensor by how it names or holds it. PyTorch names its own layers' parameters
 # "weight" and "bias", so there a tensor of another name is "doubtful", and may be a buffer. A
-# "shared" vector may be one parameter, or several equal ones that the exporter merged.
-Hint = Literal["parameter", "doubtful", "shared", "constant"] | None
+# "shared" vector may be one parameter, or several equal ones that the exporter merged. A
+# "folded" tensor was worked out by the exporter, and has lost its name.
+Hint = Literal["parameter", "doubtful", "folded", "shared", "constant"] | None
 
 # All that matters about a node, in telling a layer's parameters from other tensors.
 Kind = Literal[

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,6 +27,8 @@ from opserve_kernels.ops.registry import Registry
 
 _FLOATS_PER_NODE = 16  # each takes time and room in the reply, so they count towards --max-nodes
 _MASKED = -1e4  # the mildest number in common use for hiding a score
+# PyTorch's newer exporter writes a layer's kernel again for each call, under such a name.
+_ONE_FOR_EACH_CALL = re.compile(r"(^|/)val_\d+$")
 
 
 class FloatSpec(BaseModel):
@@ -55,7 +58,9 @@ class HeldFloat(Use):
     name: str
     value: str | None  # of a single number that is no weight. JSON's numbers lack the infinities.
     follows: str | None  # the input whose value it has, unless it is given its own
-    transposes: str | None  # the name of a weight of the same op
+    tied_to: str | None  # the name of the weight of the same op that it is a second use of
+    transposed: bool  # in that use
+    padding_row: int | None  # of an embedding table, which gets no gradient
     running: bool  # NAME@UPDATED is an output, with its next value
 
 
@@ -87,7 +92,13 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
         if held.role in ("bias", "parameter", "table")
         and not (held.slot.stored and _is_fixed(held, values_of(held.slot)))
     }
-    transposes = _transposes(parameters, values_of)
+    ties = _ties(parameters, values_of)
+    tied = {(*key[:2], name) for key, (name, _) in ties.items()}
+    padding_rows = {
+        key: _padding_row(values_of(held.slot))
+        for key, held in parameters.items()
+        if held.role == "table" and held.slot.stored and not (held.is_kernel or key in tied)
+    }
 
     def use_of(key: Key) -> dict[str, Any]:
         if (held := roles.held.get(key)) is None:
@@ -104,6 +115,7 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
         found, running = {}, set(op.interior.running)
         for port, slot in op.interior.slots.items():
             key = slot.owner or spelling.partition("@")[0], slot.home, slot.name
+            tied_to, transposed = ties.get(key, (None, False))
             found[port] = HeldFloat(
                 **use_of(key),
                 dtype=slot.spec.dtype,
@@ -113,7 +125,9 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
                 name=slot.name,
                 value=None if slot.value is None else repr(slot.value),
                 follows=slot.follows,
-                transposes=transposes.get(key),
+                tied_to=tied_to,
+                transposed=transposed,
+                padding_row=padding_rows.get(key),
                 running=port in running,
             )
         return found
@@ -142,9 +156,13 @@ def _parse_node(ops: Registry, index: int, given: object) -> tuple[Node, Attrs]:
 
 
 def _is_fixed(held: Held, values: HostArray) -> bool:
-    """Whether what is used like a bias or an embedding is a mask, or holds sines and cosines; or
-    whether what is used as several layers' parameter may be several that were still equal."""
+    """Whether what is used like a bias or an embedding is a mask, or holds sines and cosines;
+    whether a kernel that is not named as one is a bank of filters or a mask; or whether what is
+    used as several layers' parameter may be several that were still equal."""
     if held.slot.hint == "shared" and values.size and values.min() == values.max():
+        return True
+    is_unnamed = held.slot.hint in ("doubtful", "folded")
+    if held.is_kernel and is_unnamed and values.any() and values.min() == 0:
         return True
     if held.role == "parameter" or not values.size:
         return False
@@ -156,10 +174,16 @@ def _is_fixed(held: Held, values: HostArray) -> bool:
     return bool(np.allclose((rows * rows).sum(axis=1), rows.shape[1] / 2, rtol=0.01, atol=0))
 
 
-def _transposes(
+def _padding_row(table: HostArray) -> int | None:
+    """A file does not record a table's padding index, but that row alone is made of zeros."""
+    zero_rows = np.flatnonzero(~table.any(axis=1))
+    return int(zero_rows[0]) if len(zero_rows) == 1 < len(table) else None
+
+
+def _ties(
     parameters: Mapping[Key, Held], values_of: Callable[[Slot], HostArray]
-) -> dict[Key, str]:
-    """The matrices that are another's transpose, as exporters write a tied weight's second use."""
+) -> dict[Key, tuple[str, bool]]:
+    """The matrices that are a second use of another: its name, and whether they transpose it."""
     first_like: dict[object, Slot] = {}
     found = {}
     for key, held in _tables_first(parameters.items()):
@@ -173,12 +197,17 @@ def _transposes(
             other = values_of(first)
             is_plain = np.array_equal(values, other) or values.min() == values.max()
             if not is_plain and np.array_equal(values, other.T):
-                found[key] = first.name
+                found[key] = first.name, True
                 continue
-        if values.size:
-            first_like.setdefault((like, values.shape), slot)
+        if first := first_like.get((like, values.shape)):
+            may_repeat = all(_ONE_FOR_EACH_CALL.search(each.name) for each in (first, slot))
+            is_equal = may_repeat and np.array_equal(values, values_of(first))
+            if is_equal and values.min() != values.max():
+                found[key] = first.name, False
+        elif values.size:
+            first_like[like, values.shape] = slot
     return found
 
 
 def _tables_first(held: Iterable[tuple[Key, Held]]) -> list[tuple[Key, Held]]:
-    return sorted(held, key=lambda pair: (pair[1].role != "table", pair[1].slot.hint is None))
+    return sorted(held, key=lambda p: (p[1].role != "table", p[1].slot.hint in (None, "folded")))
