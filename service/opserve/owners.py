@@ -15,7 +15,7 @@ from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.protocol import ids, jobs
 from opserve.state.saved_workspaces import MovedError
-from opserve.state.workspace_records import Record
+from opserve.state.workspace_records import WorkspaceRecord
 from opserve.store.reassign import reassign_ops
 from opserve.store.records import Ledger, Owned
 from opserve.store.store import Store
@@ -140,11 +140,11 @@ class Owners:
     async def _give(self, found: Found, new: Team) -> bool:
         identity = ids.owned_by(found.identity, new.owner, new.name, self._pool.secret)
         try:
-            if isinstance(found.place, Record):
+            if isinstance(found.place, WorkspaceRecord):
                 assert self._homes.saved is not None
                 await on_disk(self._homes.saved.give, found.place, identity)
                 return True
-            job = jobs.Give(jobs.Access(identity.id, "", owner=found.identity.owner), identity)
+            job = jobs.Give(jobs.Visit(identity.id, "", owner=found.identity.owner), identity)
             await self._pool.run(Ticket(job, Placement(incarnation=found.place.incarnation or "")))
         except MovedError:
             return False

@@ -45,7 +45,7 @@ def _not_boolean(value: object) -> object:
     return value
 
 
-class _Entry(BaseModel):
+class _TeamTable(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     key: Annotated[str, StringConstraints(strict=True, strip_whitespace=True, min_length=1)]
@@ -119,7 +119,7 @@ def _read_toml(path: Path) -> dict[str, object]:
         raise ValueError(f"expected TOML: {error}") from None
 
 
-def _parse_entry(name: str, table: object) -> _Entry:
+def _parse_entry(name: str, table: object) -> _TeamTable:
     if not isinstance(table, dict):
         raise ValueError("expected every setting to follow a team's name, such as [search]")
     if not 0 < len(name) <= MAX_NAME:
@@ -127,12 +127,12 @@ def _parse_entry(name: str, table: object) -> _Entry:
     if "key" not in table and any(isinstance(value, dict) for value in table.values()):
         raise ValueError(f'team {quote(name)}: a name with a dot needs quotes, as in ["a.b"]')
     try:
-        entry = _Entry.model_validate(table)
+        entry = _TeamTable.model_validate(table)
     except ValidationError as invalid:
         error = invalid.errors()[-1]  # a misspelt field comes after the one that is then missing
         message = error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
-            message = f"expected only {', '.join(_Entry.model_fields)}"
+            message = f"expected only {', '.join(_TeamTable.model_fields)}"
         raise ValueError(f"team {quote(name)}: {quote(error['loc'][0])}: {message}") from None
     if not entry.key.isprintable():
         raise ValueError(f"team {quote(name)}: expected a key of printable characters")

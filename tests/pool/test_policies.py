@@ -11,7 +11,7 @@ from opserve.protocol.jobs import Run
 from opserve.turns import Turns
 from opserve.worker.budget import MemoryBudget
 from opserve.worker.fair_queue import FairQueue
-from opserve.worker.tasks import Task
+from opserve.worker.fibers import Fiber
 
 
 def test_the_wait_doubles_to_a_cap_and_useful_work_resets_it():
@@ -24,8 +24,8 @@ def test_the_wait_doubles_to_a_cap_and_useful_work_resets_it():
     assert not backoff.is_crash_looping
 
 
-def task_of(team, cost):
-    return Task(None, team, cost, Run(b"", b"", {}, {}, None), {}, {})
+def fiber_of(team, cost):
+    return Fiber(None, team, cost, Run(b"", b"", {}, {}, None), {}, {})
 
 
 SLICES = st.lists(st.floats(0.0001, 0.01), min_size=2)
@@ -37,27 +37,27 @@ def test_two_waiting_teams_get_equal_time_in_their_own_order(first, second):
     all the same, so only the time that was really used can explain it."""
     queue, waiting, served = FairQueue(), {}, {"first": 0, "second": 0}
     for team, slices in (("first", first), ("second", second)):
-        waiting[team] = [(task_of(team, 1), seconds) for seconds in slices]
-        for task, _ in waiting[team]:
-            queue.push(task)
+        waiting[team] = [(fiber_of(team, 1), seconds) for seconds in slices]
+        for fiber, _ in waiting[team]:
+            queue.push(fiber)
     while all(waiting.values()):
-        task = queue.pop()
-        expected, seconds = waiting[task.team].pop(0)
-        assert task is expected
-        queue.charge(task, seconds)
-        served[task.team] += seconds
+        fiber = queue.pop()
+        expected, seconds = waiting[fiber.team].pop(0)
+        assert fiber is expected
+        queue.charge(fiber, seconds)
+        served[fiber.team] += seconds
         assert abs(served["first"] - served["second"]) <= max(first) + max(second)
 
 
 def test_a_team_gets_no_credit_for_having_been_idle():
-    queue, busy, late, order = FairQueue(), task_of("busy", 1), task_of("late", 1), []
+    queue, busy, late, order = FairQueue(), fiber_of("busy", 1), fiber_of("late", 1), []
     queue.push(busy)
     for turn in range(120):
         if turn == 100:
             queue.push(late)
-        order.append(task := queue.pop())
-        queue.charge(task, 0.005)
-        queue.push(task, keeps_place=True)
+        order.append(fiber := queue.pop())
+        queue.charge(fiber, 0.005)
+        queue.push(fiber, keeps_place=True)
     assert order[100:].count(late) in (10, 11)
 
 

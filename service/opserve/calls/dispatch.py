@@ -151,7 +151,7 @@ class Dispatcher:
         for value, (nbytes, size, dtype) in prepared.sizes.items():
             buffer, at, data[value] = arena.take(nbytes)
             outputs[value] = buffer, at, size, dtype
-        job = prepared.job._replace(access=space.access) if space else prepared.job
+        job = prepared.job._replace(visit=space.visit) if space else prepared.job
         if read := caller.read_kernels:
             job = job._replace(reports_kernels=True)
         placement = space.placement if space else Placement(device)

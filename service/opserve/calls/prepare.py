@@ -40,7 +40,7 @@ CheckReply = Callable[[Mapping[str, Spec]], None]
 class Prepared(NamedTuple):
     """A call that has passed its checks. It holds no tensor, so it can be submitted many times."""
 
-    job: Run  # with no access to a workspace yet
+    job: Run  # with no visit to a workspace yet
     attrs: UsedAttrs
     outputs: Mapping[str, str]  # the reply's name for a result, to the graph's
     specs: dict[str, Spec]  # of the outputs, by the reply's names

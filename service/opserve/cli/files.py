@@ -25,7 +25,7 @@ from opserve_client.wire.message import Array, Layout
 Arrays = Mapping[str, Array]
 Facts = Mapping[str, Any]  # details of the run, for formats that have metadata
 # Tensors are read on demand, since a checkpoint or a table holds much else.
-Contents = dict[str, Callable[[], Array]]
+Loaders = dict[str, Callable[[], Array]]
 
 _BAD_CONTENT = (
     ValueError,
@@ -41,7 +41,7 @@ _BAD_CONTENT = (
 )
 
 
-def _read_npy(path: Path) -> Contents:
+def _read_npy(path: Path) -> Loaders:
     def read() -> Array:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -49,7 +49,7 @@ def _read_npy(path: Path) -> Contents:
     return {path.stem: read}
 
 
-def _read_npz(path: Path) -> Contents:
+def _read_npz(path: Path) -> Loaders:
     def read(member: str) -> Array:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -58,12 +58,12 @@ def _read_npz(path: Path) -> Contents:
         return {m.removesuffix(".npy"): functools.partial(read, m) for m in archive.namelist()}
 
 
-def _read_safetensors(path: Path) -> Contents:
+def _read_safetensors(path: Path) -> Loaders:
     checkpoint = _checkpoints.Checkpoint(path)
     return {name: functools.partial(checkpoint.read, name) for name in checkpoint.names}
 
 
-def _columns(schema: Any, column_named: Callable[[str], Any]) -> Contents:
+def _columns(schema: Any, column_named: Callable[[str], Any]) -> Loaders:
     def read(name: str) -> Array:
         if schema.names.count(name) > 1:
             raise ValueError(f"two columns are named {name}")
@@ -80,14 +80,14 @@ def _columns(schema: Any, column_named: Callable[[str], Any]) -> Contents:
     return {name: functools.partial(read, name) for name in schema.names if name not in index}
 
 
-def _read_arrow(path: Path) -> Contents:
+def _read_arrow(path: Path) -> Loaders:
     source = pa.memory_map(str(path))
     is_file = source.read_at(len(FILE_MAGIC), 0) == FILE_MAGIC
     table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source).read_all()
     return _columns(table.schema, table.column)
 
 
-def _read_parquet(path: Path) -> Contents:
+def _read_parquet(path: Path) -> Loaders:
     file = pyarrow.parquet.ParquetFile(path)
     return _columns(file.schema_arrow, lambda name: file.read([name]).column(name))
 
@@ -127,7 +127,7 @@ def _write_parquet(path: Path, arrays: Arrays, facts: Facts) -> None:
 
 
 class _Format(NamedTuple):
-    read: Callable[[Path], Contents]
+    read: Callable[[Path], Loaders]
     write: Callable[[Path, Arrays, Facts], None]
 
 

@@ -29,7 +29,7 @@ from opserve_kernels.ops.registry import builtin_ops
 _SHOWN_WHOLE = 64  # elements
 
 
-class _Result(NamedTuple):
+class _Computed(NamedTuple):
     outputs: dict[str, Array]
     device: str
     backend: str
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run_here(call: Operands, wanted: list[str], device: str) -> _Result:
+def _run_here(call: Operands, wanted: list[str], device: str) -> _Computed:
     kind, _, number = device.partition(":")
     if kind == "cuda":
         gpu = int(number or 0)
@@ -55,14 +55,14 @@ def _run_here(call: Operands, wanted: list[str], device: str) -> _Result:
     else:
         backend, device = open_cpu_backend()[0], "cpu"
     outputs = run_on(backend, call.op, call.inputs, call.attrs.as_used(), wanted, {})
-    return _Result(outputs, device, backend.name)
+    return _Computed(outputs, device, backend.name)
 
 
-def _run_there(call: Operands, wanted: list[str], device: str, url: str) -> _Result:
+def _run_there(call: Operands, wanted: list[str], device: str, url: str) -> _Computed:
     with remote.connect(url) as client:
         attrs = call.attrs.as_used()
         reply = client.call(call.op.name, call.inputs, attrs, outputs=wanted, device=device)
-    return _Result(reply.outputs, reply.device, reply.backend)
+    return _Computed(reply.outputs, reply.device, reply.backend)
 
 
 def _summary(name: str, array: Array) -> str:

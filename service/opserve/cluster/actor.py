@@ -21,9 +21,9 @@ from opserve.plugins import ops_with
 from opserve.protocol.jobs import LEAST_COST, Answer, Hello, Job, Shutdown, WorkerConfig
 from opserve.protocol.link import Part
 from opserve.state.privacy import make_new_files_private
+from opserve.worker.fibers import Fiber
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler
-from opserve.worker.tasks import Task
 from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray
 from opserve_kernels.errors import BackendError, DeviceLostError
@@ -81,12 +81,12 @@ class _ActorMailbox(Mailbox):
 
     def __init__(self) -> None:
         self.unanswered: dict[Any, _Replies] = {}
-        self._mail: queue.SimpleQueue[Task | _MarkRead | JobName | None] = queue.SimpleQueue()
+        self._mail: queue.SimpleQueue[Fiber | _MarkRead | JobName | None] = queue.SimpleQueue()
         self._stopped: Cache[bool] = Cache(_REMEMBERED_STOPS)  # a stop may overtake its job
 
-    def submit(self, task: Task) -> _Replies:
-        replies = self.unanswered[task.number] = _Replies(task.outputs)
-        self._mail.put(task)
+    def submit(self, fiber: Fiber) -> _Replies:
+        replies = self.unanswered[fiber.number] = _Replies(fiber.outputs)
+        self._mail.put(fiber)
         return replies
 
     def mark_read(self, name: JobName, total: int) -> None:
@@ -102,7 +102,7 @@ class _ActorMailbox(Mailbox):
             return
         mail += [self._mail.get() for _ in range(self._mail.qsize())]
         for message in mail:
-            if isinstance(message, Task):
+            if isinstance(message, Fiber):
                 scheduler.add(message)
                 if self._stopped.get(message.number):
                     scheduler.stop(message.number)
@@ -175,7 +175,7 @@ class Worker:
             for data, (key, dtype) in zip(inputs, dtypes.items(), strict=True)
         }
         outputs = {key: np.empty(n, NUMPY_DTYPES[dtype]) for key, (n, dtype) in wanted.items()}
-        replies = self._mailbox.submit(Task(name, team, cost, job, given, outputs))
+        replies = self._mailbox.submit(Fiber(name, team, cost, job, given, outputs))
         return self._results(name, replies, await replies.take())
 
     async def resume(self, name: JobName) -> Results | None:
@@ -207,8 +207,8 @@ class Worker:
         if self._scheduler is None:
             return []
         self._is_shut_down = True
-        task = Task((secrets.token_hex(8), 0, 0), "", LEAST_COST, Shutdown(), {}, {})
-        [answer] = await self._mailbox.submit(task).take()
+        fiber = Fiber((secrets.token_hex(8), 0, 0), "", LEAST_COST, Shutdown(), {}, {})
+        [answer] = await self._mailbox.submit(fiber).take()
         return [answer.problem[1]] if answer.problem else list(answer.found)
 
     @ray.method(concurrency_group="control")

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from opserve.cluster import placement
 from opserve.cluster.messages import POOL_VERSION, PoolSettings, Status
 from opserve.cluster.supervisor import Supervisor
-from opserve.pool.ledger import Ledger
+from opserve.pool.ledger import WorkspaceLedger
 
 NODE_POLL_SECONDS = 1
 ADOPTION_SECONDS = 5
@@ -27,7 +27,7 @@ class Keeper:
         self._secret = secret
         self._settings = settings
         is_restart = ray.get_runtime_context().was_current_actor_reconstructed
-        self._ledger = Ledger(has_forgotten=is_restart)
+        self._ledger = WorkspaceLedger(has_forgotten=is_restart)
         self._supervisors: dict[str, Supervisor] = {}
         self._gpus = 0
         self._knows_the_nodes = asyncio.Event()

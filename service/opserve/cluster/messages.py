@@ -61,7 +61,7 @@ class Route(NamedTuple):
     channel: int
 
 
-class Stop(NamedTuple):
+class StopJob(NamedTuple):
     channel: int
     job: int
 

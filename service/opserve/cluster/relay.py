@@ -114,7 +114,7 @@ class Relay:
                         n: channel for n, channel in self._channels.items() if not channel.is_closed
                     }
                     self._channels[number] = Channel(message, self._notify)
-                case messages.Stop(number, job) if number in self._channels:
+                case messages.StopJob(number, job) if number in self._channels:
                     self._channels[number].stop(job)
                 case messages.ReportRead(number, read) if number in self._channels:
                     self._channels[number].report(read)

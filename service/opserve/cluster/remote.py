@@ -60,7 +60,7 @@ class RemoteWorker(WorkerHandle):
 
     def stop(self, ticket: Ticket) -> None:
         assert self.channel is not None
-        self._relay().write(messages.Stop(self.channel, ticket.number))
+        self._relay().write(messages.StopJob(self.channel, ticket.number))
 
     def report(self, read: PartsRead) -> None:
         assert self.channel is not None

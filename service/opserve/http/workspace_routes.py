@@ -170,7 +170,7 @@ async def delete_tensor(service: Service, exchange: Exchange, caller: Caller) ->
     fields = _NamedTensor.parse([*in_path, *exchange.query()])
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=True)
     async with Deadline(fields.timeout), opened as space:
-        await space.ask(Delete(space.access, fields.name))
+        await space.ask(Delete(space.visit, fields.name))
     return NO_CONTENT
 
 

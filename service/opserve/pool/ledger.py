@@ -6,7 +6,7 @@ from collections.abc import Sequence
 NO_LIMIT = sys.maxsize
 
 
-class Ledger:
+class WorkspaceLedger:
     """The workspaces that count against each owner.
 
     It may still list some that have expired or been lost. Those are looked for only when an owner

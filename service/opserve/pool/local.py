@@ -13,7 +13,7 @@ from opserve.memory import SharedMemory
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.pool.health import SILENT_TICKS, STARTING_TICKS, STUCK, Backoff
-from opserve.pool.ledger import Ledger
+from opserve.pool.ledger import WorkspaceLedger
 from opserve.pool.process import Process
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError, StartError, UnsavedError
@@ -112,7 +112,7 @@ class LocalPool(Pool):
         self.state_dir = settings.state_folder
         self._settings = settings
         self._memory = memory
-        self._ledger = Ledger()
+        self._ledger = WorkspaceLedger()
         self._local: list[LocalWorker] = []
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._gpus_seen = 0

@@ -27,7 +27,7 @@ class WorkerConfig(NamedTuple):
     plugins: tuple[Recipe, ...] = ()
 
 
-class Access(NamedTuple):
+class Visit(NamedTuple):
     workspace: str
     request_id: str
     if_version: int | None = None
@@ -68,7 +68,7 @@ class Run(NamedTuple):
     attrs: bytes  # a pickled list, with a dict for each node
     refs: dict[str, str]  # an input, to the workspace tensor that it is
     keep: dict[str, str]  # a workspace tensor, to the result that it becomes
-    access: Access | None
+    visit: Visit | None
     keep_if: str | None = None  # a result: one bool, without which nothing is kept
     rows: Rows | None = None
     # Its `Check` may have gone to another back end, which needs less memory.
@@ -110,11 +110,11 @@ class Create(NamedTuple):
 
 
 class Describe(NamedTuple):
-    access: Access
+    visit: Visit
 
 
 class Delete(NamedTuple):
-    access: Access
+    visit: Visit
     tensor: str | None = None  # None: the whole workspace
     unless_checkpoint: bool = False
 
@@ -122,33 +122,33 @@ class Delete(NamedTuple):
 class Checkpoint(NamedTuple):
     """If its files would grow past `room` bytes, the answer is stale, and has how many it needs."""
 
-    access: Access
+    visit: Visit
     room: int
 
 
 class Park(NamedTuple):
     """Move a workspace to disk, beside any checkpoint. `room` is as for a `Checkpoint`."""
 
-    access: Access
+    visit: Visit
     room: int
 
 
 class Give(NamedTuple):
-    access: Access
+    visit: Visit
     identity: Identity  # with its new owner
 
 
 class RollBack(NamedTuple):
     """Take a workspace that is not lost back to its checkpoint."""
 
-    access: Access
+    visit: Visit
 
 
 class Load(NamedTuple):
     """Bring back a workspace from disk, unless another worker has done so meanwhile."""
 
     identity: Identity
-    access: Access
+    visit: Visit
     record: str  # as the front end read it, in JSON
 
 
@@ -203,7 +203,7 @@ class WorkspaceState(NamedTuple):
     checkpoint_bytes: int = 0
 
 
-class Held(NamedTuple):
+class Holdings(NamedTuple):
     workspaces: int = 0
     nbytes: int = 0
 
@@ -246,7 +246,7 @@ class Hello(NamedTuple):
 
 class Usage(NamedTuple):
     device_bytes: int = 0
-    by_owner: Mapping[str, Held] = {}
+    by_owner: Mapping[str, Holdings] = {}
     is_stuck: bool = False
     has_idle: bool = False  # `CollectIdle` would find something
 

@@ -1,7 +1,7 @@
 """Refusals to use a workspace, which a worker or, for one on disk, a front end gives."""
 
 from opserve.problems import ProblemError
-from opserve.protocol.jobs import Access
+from opserve.protocol.jobs import Visit
 
 
 def unknown_workspace() -> ProblemError:
@@ -22,7 +22,7 @@ def version_conflict(version: int, last_request_id: str | None, detail: str) -> 
     return ProblemError("version_conflict", detail, members)
 
 
-def check_version(access: Access, version: int, last_request_id: str | None) -> None:
-    if access.if_version not in (None, version):
-        detail = f"if_version: the workspace is at version {version}, got {access.if_version}"
+def check_version(visit: Visit, version: int, last_request_id: str | None) -> None:
+    if visit.if_version not in (None, version):
+        detail = f"if_version: the workspace is at version {version}, got {visit.if_version}"
         raise version_conflict(version, last_request_id, detail)

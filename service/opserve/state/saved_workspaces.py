@@ -21,7 +21,7 @@ from opserve.problems import ProblemError
 from opserve.protocol import ids
 from opserve.protocol.jobs import Identity
 from opserve.state import durable, tensors
-from opserve.state.workspace_records import NO_HOME, Record, Snapshot
+from opserve.state.workspace_records import NO_HOME, WorkspaceRecord, WorkspaceSnapshot
 from opserve_kernels.dtypes import HostArray, Spec
 
 RECORD = "record.json"
@@ -35,7 +35,7 @@ DAMAGED = "workspace: its saved files were damaged, and have been set aside; the
 Purpose = Literal["checkpoint", "stop", "park"]
 
 
-class Contents(NamedTuple):
+class WorkspaceContents(NamedTuple):
     version: int
     last_request_id: str | None
     specs: Mapping[str, Spec]
@@ -53,7 +53,7 @@ class NoRoomError(Exception):
         self.nbytes = nbytes  # of all the workspace's files, after the save
 
 
-class DamagedError(Exception):
+class DamagedWorkspaceError(Exception):
     """A workspace's files were damaged, and have just been moved aside."""
 
     def __init__(self, cause: str) -> None:
@@ -97,7 +97,7 @@ class SavedWorkspaces:
         names = os.listdir(self._root) if self._root.exists() else []
         return sorted(filter(ids.is_well_formed, names))
 
-    def readable_records(self) -> Iterator[Record]:
+    def readable_records(self) -> Iterator[WorkspaceRecord]:
         for workspace_id in self.list_ids():
             with contextlib.suppress(ValueError, OSError):
                 yield self._parse(workspace_id)
@@ -107,14 +107,16 @@ class SavedWorkspaces:
         found = Counter(record.secret for record in self.readable_records())
         return bytes.fromhex(found.most_common(1)[0][0]) if found else secrets.token_bytes(32)
 
-    def _parse(self, workspace_id: str) -> Record:
-        record = Record.model_validate_json((self._root / workspace_id / RECORD).read_bytes())
+    def _parse(self, workspace_id: str) -> WorkspaceRecord:
+        record = WorkspaceRecord.model_validate_json(
+            (self._root / workspace_id / RECORD).read_bytes()
+        )
         if record.id != workspace_id or not record.is_sound:
             raise ValueError
         return record
 
-    def read(self, workspace_id: str) -> Record | None:
-        """Read a workspace's record. Raises DamagedError."""
+    def read(self, workspace_id: str) -> WorkspaceRecord | None:
+        """Read a workspace's record. Raises DamagedWorkspaceError."""
         try:
             return self._parse(workspace_id)
         except (FileNotFoundError, NotADirectoryError):
@@ -127,14 +129,14 @@ class SavedWorkspaces:
     def was_damaged(self, workspace_id: str) -> bool:
         return (self._damaged / workspace_id).exists()
 
-    def _set_aside(self, path: Path, cause: str) -> DamagedError:
+    def _set_aside(self, path: Path, cause: str) -> DamagedWorkspaceError:
         self._damaged.mkdir(exist_ok=True)
         target = self._damaged / path.name
         if target.exists():
             target = target.with_suffix(f".{secrets.token_hex(4)}")
         with contextlib.suppress(FileNotFoundError):  # another process has found it too
             path.rename(target)
-        return DamagedError(f"{cause}; its files are now in {target}")
+        return DamagedWorkspaceError(f"{cause}; its files are now in {target}")
 
     def _bytes_of(self, workspace_id: str, files: Iterable[str], more: int = 0) -> int:
         for file in files:
@@ -142,7 +144,7 @@ class SavedWorkspaces:
                 more += (self._root / workspace_id / file).stat().st_size
         return more and more + _FOLDER_BYTES
 
-    def counted_bytes(self, record: Record) -> int:
+    def counted_bytes(self, record: WorkspaceRecord) -> int:
         """What a workspace counts towards --max-stored-bytes, with any save that has begun."""
         marks = (self._root / record.id).glob(f"*{_RESERVED}")
         reserved = [int(mark.stem) for mark in marks if mark.stem.isdecimal()]
@@ -156,7 +158,7 @@ class SavedWorkspaces:
         with contextlib.suppress(OSError):
             (self._root / workspace_id / f"{nbytes}{_RESERVED}").unlink()
 
-    def _at_home(self, workspace_id: str, home: str) -> Record | None:
+    def _at_home(self, workspace_id: str, home: str) -> WorkspaceRecord | None:
         """Read the record and check its home, with the lock held. None if it is unreadable."""
         try:
             record = self._parse(workspace_id)
@@ -166,11 +168,11 @@ class SavedWorkspaces:
             raise MovedError
         return record
 
-    def _write(self, record: Record, **changes: object) -> None:
+    def _write(self, record: WorkspaceRecord, **changes: object) -> None:
         text = record.model_copy(update=changes).model_dump_json(indent=2).encode()
         durable.replace(self._root / record.id / RECORD, text)
 
-    def register(self, record: Record) -> Record:
+    def register(self, record: WorkspaceRecord) -> WorkspaceRecord:
         """Give a workspace a record if it has none, and return the one that it has."""
         # Where the shared storage is not mounted, a node may have an empty folder of its own.
         if not (self._state / "format.json").exists():
@@ -183,7 +185,9 @@ class SavedWorkspaces:
                 self._write(record)
             return record
 
-    def save(self, record: Record, contents: Contents, purpose: Purpose, room: float) -> None:
+    def save(
+        self, record: WorkspaceRecord, contents: WorkspaceContents, purpose: Purpose, room: float
+    ) -> None:
         """The tensors go to a new file, and replacing the record then commits that.
 
         Parking keeps the checkpoint too. Raises NoRoomError if the files would grow past `room`.
@@ -201,7 +205,7 @@ class SavedWorkspaces:
         try:
             if not (snapshot and is_saved):
                 file = f"{secrets.token_hex(8)}.safetensors"
-                snapshot = Snapshot(
+                snapshot = WorkspaceSnapshot(
                     version=contents.version,
                     last_request_id=contents.last_request_id,
                     file=file,
@@ -222,8 +226,10 @@ class SavedWorkspaces:
         finally:
             self.clear_leftovers(record.id, record.home)
 
-    def open(self, record: Record) -> tuple[Snapshot, dict[str, Spec], dict[str, HostArray]]:
-        """Verify the newest snapshot, and map it. Raises DamagedError or MovedError."""
+    def open(
+        self, record: WorkspaceRecord
+    ) -> tuple[WorkspaceSnapshot, dict[str, Spec], dict[str, HostArray]]:
+        """Verify the newest snapshot, and map it. Raises DamagedWorkspaceError or MovedError."""
         folder, snapshot = self._root / record.id, record.parked or record.checkpoint
         if snapshot is None:
             raise MovedError
@@ -246,18 +252,18 @@ class SavedWorkspaces:
             self._write(record, parked=None)  # its checkpoint can still be restored
             raise damage
 
-    def _check_is_still(self, record: Record) -> None:
+    def _check_is_still(self, record: WorkspaceRecord) -> None:
         if self._at_home(record.id, record.home) != record:
             raise MovedError
 
-    def take_over(self, old: Record, new: Record) -> None:
+    def take_over(self, old: WorkspaceRecord, new: WorkspaceRecord) -> None:
         """Record a new home. The workspace may now change, so no snapshot is its last version."""
         with self._locked(), contextlib.suppress(durable.UnsyncedError):
             self._check_is_still(old)
             self._write(new, checkpoint=old.checkpoint)
         self.clear_leftovers(new.id, new.home)
 
-    def give(self, old: Record, identity: Identity) -> None:
+    def give(self, old: WorkspaceRecord, identity: Identity) -> None:
         """Record a new owner. Raises MovedError."""
         with self._locked():
             self._check_is_still(old)
@@ -307,7 +313,7 @@ class SavedWorkspaces:
                 for name in left - record.files:
                     (folder / name).unlink(missing_ok=True)
 
-    def clear_unfinished(self) -> list[DamagedError]:
+    def clear_unfinished(self) -> list[DamagedWorkspaceError]:
         """Remove what crashes have left of workspaces that were being made or deleted."""
         damaged = []
         for removed in self._root.glob(f"*{durable.PARTIAL_SUFFIX}"):
@@ -326,6 +332,6 @@ class SavedWorkspaces:
         return damaged
 
 
-def _is_whole(folder: Path, snapshot: Snapshot) -> bool:
+def _is_whole(folder: Path, snapshot: WorkspaceSnapshot) -> bool:
     path = folder / snapshot.file
     return path.exists() and durable.checksum_of(path) == snapshot.crc32

@@ -11,7 +11,7 @@ NO_HOME = ""  # of a workspace that left its worker for being idle
 _FIRST_DEFAULT_TTL = 3600
 
 
-class Snapshot(BaseModel):
+class WorkspaceSnapshot(BaseModel):
     """One version of a workspace, in a file."""
 
     version: NonNegativeInt
@@ -21,7 +21,7 @@ class Snapshot(BaseModel):
     bytes: NonNegativeInt  # of the tensors
 
 
-class Record(BaseModel):
+class WorkspaceRecord(BaseModel):
     id: str
     owner: str
     team: str
@@ -31,9 +31,9 @@ class Record(BaseModel):
     signed: str | None = None  # the id as signed for its present owner; 0.3.0 had no other
     device: str
     home: str
-    checkpoint: Snapshot | None = None
+    checkpoint: WorkspaceSnapshot | None = None
     is_clean: bool = False  # the checkpoint is from a clean stop, so no later change was lost
-    parked: Snapshot | None = None  # its last version, while it is on disk for being idle
+    parked: WorkspaceSnapshot | None = None  # its last version, while it is on disk for being idle
 
     @classmethod
     def of(cls, identity: Identity, device: str, home: str) -> Self:
@@ -56,7 +56,7 @@ class Record(BaseModel):
         return signed == (self.signed or self.id) and bool(self.checkpoint or not self.is_clean)
 
     @property
-    def latest(self) -> Snapshot | None:
+    def latest(self) -> WorkspaceSnapshot | None:
         """Its last version, if that was saved. A request then brings it back, with no restore."""
         return self.checkpoint if self.is_clean else self.parked
 

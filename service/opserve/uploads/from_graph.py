@@ -20,7 +20,7 @@ from opserve.store.changes import Change, Storing
 from opserve.store.records import Entry
 from opserve.store.snapshot import Snapshot, plain_name
 from opserve.store.store import disk_errors
-from opserve.uploads.limits import Places, check_size
+from opserve.uploads.limits import UploadSlots, check_size
 from opserve.workspaces.registry import WorkspaceRegistry
 from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, Tensor, label
@@ -55,7 +55,7 @@ class GraphWriter:
     def __init__(self, dispatcher: Dispatcher, workspaces: WorkspaceRegistry) -> None:
         self._dispatcher = dispatcher
         self._workspaces = workspaces
-        self._places = Places()
+        self._slots = UploadSlots()
 
     async def put(
         self, change: Change, given: Mapping[str, Tensor], fields: StoredGraphFields, caller: Caller
@@ -98,7 +98,7 @@ class GraphWriter:
             used = [snapshot.kept(key) for key in renamed]
             return [*(entry for kept in used for entry in kept.inner), *used]
 
-        async with self._places.taken_by(caller.team.owner):
+        async with self._slots.taken_by(caller.team.owner):
             folder = await store.new_folder(arena)
             writing = functools.partial(run_work, arena, lambda: write(folder), is_long=True)
             inner = await change.write(folder, nbytes, writing)

@@ -16,8 +16,8 @@ from opserve.store.changes import Change
 from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store, disk_errors
 from opserve.teams import NO_TEAM
-from opserve.uploads.limits import Places
-from opserve.uploads.reader_order import Task
+from opserve.uploads.limits import UploadSlots
+from opserve.uploads.reader_order import ReaderOrder
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ _LARGEST_FILE = 2 << 30  # protobuf's limit
 
 class OnnxReaders:
     def __init__(self) -> None:
-        self._places = Places()
+        self._slots = UploadSlots()
 
     async def put(self, change: Change, source: Block | Path) -> Snapshot:
         """Store an ONNX model. `source` is an upload, or a file that the operator has named."""
         folder, settings = await change.store.new_folder(change.arena), change.store.settings
         length = _LARGEST_FILE if isinstance(source, Path) else len(source.view)
         seconds = BASE_SECONDS + length // BYTES_PER_SECOND
-        task = Task(
+        order = ReaderOrder(
             change.name,
             str(folder),
             change.is_durable,
@@ -44,13 +44,13 @@ class OnnxReaders:
             seconds,
         )
         if isinstance(source, Path):
-            task = task._replace(path=str(source))
+            order = order._replace(path=str(source))
         else:
             buffer = next(b for b in change.arena.buffers if b.number == source.buffer)
-            task = task._replace(upload=(buffer.descriptor, source.offset, length))
-        async with self._places.taken_by(change.team.owner):
+            order = order._replace(upload=(buffer.descriptor, source.offset, length))
+        async with self._slots.taken_by(change.team.owner):
             nbytes = source.stat().st_size if isinstance(source, Path) else length
-            digest = await change.write(folder, nbytes, lambda: _run_reader(task))
+            digest = await change.write(folder, nbytes, lambda: _run_reader(order))
             return await change.commit(folder, source=digest)
 
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:
@@ -67,13 +67,13 @@ class OnnxReaders:
                 change.arena.release()
 
 
-async def _run_reader(task: Task) -> str | None:
+async def _run_reader(order: ReaderOrder) -> str | None:
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "opserve.uploads.reader", orjson.dumps(tuple(task))),
+        *(sys.executable, "-P", "-m", "opserve.uploads.reader", orjson.dumps(tuple(order))),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
-        pass_fds=task.upload[:1] if task.upload else (),
+        pass_fds=order.upload[:1] if order.upload else (),
         env=child_environment(),
         start_new_session=True,
     )
@@ -84,7 +84,7 @@ async def _run_reader(task: Task) -> str | None:
             child.kill()
             await child.wait()  # or it might write into a folder that is being removed
     if child.returncode:
-        raise _failure(task, child.returncode, complaint.decode(errors="replace"))
+        raise _failure(order, child.returncode, complaint.decode(errors="replace"))
     answer = orjson.loads(output)
     if "problem" in answer:
         raise ProblemError(*answer["problem"])
@@ -95,10 +95,10 @@ async def _run_reader(task: Task) -> str | None:
     return digest
 
 
-def _failure(task: Task, status: int, complaint: str) -> ProblemError:
-    logger.warning("the reader of %s ended with %s: %s", task.name, status, complaint[-2000:])
+def _failure(order: ReaderOrder, status: int, complaint: str) -> ProblemError:
+    logger.warning("the reader of %s ended with %s: %s", order.name, status, complaint[-2000:])
     if status in (-signal.SIGKILL, -signal.SIGXCPU):
-        cause = f"took over {task.seconds} s of CPU time, or more memory than there is"
+        cause = f"took over {order.seconds} s of CPU time, or more memory than there is"
     elif "MemoryError" in complaint or "bad_alloc" in complaint:
         cause = "took far more memory than its size warrants"
     else:

@@ -10,18 +10,18 @@ from opserve.turns import Turns
 AT_ONCE = 2
 
 
-class Places:
+class UploadSlots:
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(AT_ONCE)
+        self._slots = asyncio.Semaphore(AT_ONCE)
         self._turns = Turns()
 
     @contextlib.asynccontextmanager
     async def taken_by(self, owner: str) -> AsyncIterator[None]:
-        """Hold a place. An API key gets at most one, so it cannot block other keys."""
+        """Hold a slot. An API key gets at most one, so it cannot block other keys."""
         async with contextlib.AsyncExitStack() as stack:
             if owner:
                 await stack.enter_async_context(self._turns.alone(owner))
-            await stack.enter_async_context(self._places)
+            await stack.enter_async_context(self._slots)
             yield
 
 

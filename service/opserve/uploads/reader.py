@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from opserve.uploads.reader_order import Task
+from opserve.uploads.reader_order import ReaderOrder
 
 BASE_BYTES = 1 << 30  # for Python and its libraries
 BYTES_PER_BYTE = 6  # of the file: itself, protobuf's copy, and the arrays
@@ -32,48 +32,48 @@ def _give_way(seconds: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _read_bytes(task: Task) -> bytes:
-    if task.upload is None:
+def _read_bytes(order: ReaderOrder) -> bytes:
+    if order.upload is None:
         from opserve.problems import invalid
         from opserve_client._onnx_files import read_onnx
 
         try:
-            return read_onnx(Path(task.path or ""))
+            return read_onnx(Path(order.path or ""))
         except OSError as error:  # or it would be taken for a fault of the state folder
             raise invalid(f"cannot read {error.filename}: {error.strerror}") from None
-    descriptor, offset, length = task.upload
+    descriptor, offset, length = order.upload
     with open(descriptor, "rb") as file:
         file.seek(offset)
         return file.read(length)
 
 
-def _convert(task: Task) -> str | None:
+def _convert(order: ReaderOrder) -> str | None:
     """Write the version's folder. Returns the file's digest, if it came from --op."""
     from opserve.problems import too_large
     from opserve.state.versions import ONNX, write_version
     from opserve.uploads.limits import check_size
     from opserve_kernels.onnx import model_op, read_model
 
-    data = _read_bytes(task)
+    data = _read_bytes(order)
     _lower_limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_BYTE * len(data))
-    digest = hashlib.sha256(data).hexdigest() if task.path else None
+    digest = hashlib.sha256(data).hexdigest() if order.path else None
     definition, weights = read_model(data)
     del data
-    if (count := model_op(task.name, definition).node_count) > task.max_nodes:
-        raise too_large("nodes", task.max_nodes, "nodes", "max-nodes", count)
+    if (count := model_op(order.name, definition).node_count) > order.max_nodes:
+        raise too_large("nodes", order.max_nodes, "nodes", "max-nodes", count)
     nbytes = len(definition) + sum(array.nbytes for array in weights.values())
-    check_size(task.name, nbytes, task.max_bytes)
-    write_version(Path(task.folder), task.name, ONNX, definition, weights, sync=task.is_durable)
+    check_size(order.name, nbytes, order.max_bytes)
+    write_version(Path(order.folder), order.name, ONNX, definition, weights, sync=order.is_durable)
     return digest
 
 
-def _answer(task: Task) -> dict[str, Any]:
+def _answer(order: ReaderOrder) -> dict[str, Any]:
     from opserve.problems import ProblemError
     from opserve_client import OpserveError
     from opserve_kernels.errors import OpError
 
     try:
-        return {"digest": _convert(task)}
+        return {"digest": _convert(order)}
     except (ProblemError, OpserveError) as problem:
         return {"problem": [problem.code, problem.detail]}
     except OpError as error:
@@ -83,7 +83,7 @@ def _answer(task: Task) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    given = Task(*orjson.loads(sys.argv[1]))
+    given = ReaderOrder(*orjson.loads(sys.argv[1]))
     _give_way(given.seconds)
     sys.stdout.buffer.write(orjson.dumps(_answer(given)))
     sys.stdout.flush()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Task(NamedTuple):
+class ReaderOrder(NamedTuple):
     name: str
     folder: str
     is_durable: bool

@@ -12,10 +12,10 @@ from collections.abc import Hashable
 from opserve.plugins import ops_with
 from opserve.protocol import link
 from opserve.protocol.jobs import Answer, Run, WorkerConfig
+from opserve.worker.fibers import Fiber
 from opserve.worker.parent import Parent
 from opserve.worker.runner import Runner
 from opserve.worker.scheduler import Mailbox, Scheduler
-from opserve.worker.tasks import Task
 from opserve_kernels.errors import BackendError, DeviceLostError
 
 
@@ -46,7 +46,7 @@ class SocketMailbox(Mailbox):
                         self._backend.pin(buffer)
                     job = Run._make(job) if type(job) is tuple else job
                     views = parent.views(inputs), parent.views(outputs)
-                    scheduler.add(Task(number, team, cost, job, *views))
+                    scheduler.add(Fiber(number, team, cost, job, *views))
                 elif isinstance(message, link.Stop):
                     scheduler.stop(message.number)
                 elif isinstance(message, link.PartsRead):

@@ -15,8 +15,8 @@ import numpy as np
 
 from opserve.protocol import jobs
 from opserve.worker.executables import Compiled
+from opserve.worker.fibers import Fiber, Steps
 from opserve.worker.runner import Runner
-from opserve.worker.tasks import Steps, Task
 from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Spec
 from opserve_kernels.errors import DeviceLostError, OpError
@@ -61,8 +61,8 @@ class _Family:
         return digest is not None and all(self.digests.get(count) == digest for count in counts)
 
 
-def _rows_of(task: Task) -> int:
-    rows: int = task.job.rows[2]
+def _rows_of(fiber: Fiber) -> int:
+    rows: int = fiber.job.rows[2]
     return rows
 
 
@@ -77,25 +77,25 @@ class Batcher:
         self._executables = runner.executables
         # NumPy chooses its own order of summation, by the shape.
         self._is_on = runner.backend.name != "numpy"
-        self._waiting: dict[Hashable, dict[Task, None]] = {}
+        self._waiting: dict[Hashable, dict[Fiber, None]] = {}
         self._families: Cache[_Family] = Cache(_REMEMBERED_FAMILIES)
 
-    def add(self, task: Task) -> None:
+    def add(self, fiber: Fiber) -> None:
         if self._is_on:
-            one_row, stacked, _ = task.job.rows
-            shared = [(n, array.tobytes()) for n, array in task.inputs.items() if n not in stacked]
-            task.batch_key = (one_row, stacked, *task.outputs, *shared)
-            self._waiting.setdefault(task.batch_key, {})[task] = None
+            one_row, stacked, _ = fiber.job.rows
+            shared = [(n, array.tobytes()) for n, array in fiber.inputs.items() if n not in stacked]
+            fiber.batch_key = (one_row, stacked, *fiber.outputs, *shared)
+            self._waiting.setdefault(fiber.batch_key, {})[fiber] = None
 
-    def discard(self, task: Task) -> None:
-        if task.batch_key is not None:
-            del self._waiting[task.batch_key][task]
-            if not self._waiting[task.batch_key]:
-                del self._waiting[task.batch_key]
-            task.batch_key = None
+    def discard(self, fiber: Fiber) -> None:
+        if fiber.batch_key is not None:
+            del self._waiting[fiber.batch_key][fiber]
+            if not self._waiting[fiber.batch_key]:
+                del self._waiting[fiber.batch_key]
+            fiber.batch_key = None
 
-    def gather(self, first: Task, pause: HostArray) -> Task | None:
-        """Make a batch of this task and matching queued ones, or return None to run it alone."""
+    def gather(self, first: Fiber, pause: HostArray) -> Fiber | None:
+        """Make a batch of this fiber and matching queued ones, or return None to run it alone."""
         company = self._waiting[first.batch_key]
         self.discard(first)
         if not company or not (alone := self._executables.find(first.job.structure)):
@@ -106,15 +106,15 @@ class Batcher:
         if (family := self._families.get(key)) is None:
             self._families.put(key, family := _Family(*key), 1 + len(key[0]) // _USUAL_STRUCTURE)
         most_rows = min(family.most_rows, int(_MOST_SECONDS / first.cost * own))
-        alike = (task for task in company if family.may_agree(own, _rows_of(task)))
-        tasks = [first, *islice(alike, most_rows)]
+        alike = (fiber for fiber in company if family.may_agree(own, _rows_of(fiber)))
+        fibers = [first, *islice(alike, most_rows)]
         # The largest power of two that the calls fill, or else the next, with spare rows.
-        rows = _power_of_two_within(sum(map(_rows_of, tasks)))
-        rows = rows if len(_fill(tasks, rows)) > 1 else 2 * rows
+        rows = _power_of_two_within(sum(map(_rows_of, fibers)))
+        rows = rows if len(_fill(fibers, rows)) > 1 else 2 * rows
         rows = min(rows, _power_of_two_within(most_rows))
         is_largest = True
         while rows > own:
-            if family.may_agree(own, rows) and len(members := _fill(tasks, rows)) > 1:
+            if family.may_agree(own, rows) and len(members := _fill(fibers, rows)) > 1:
                 counts = set(map(_rows_of, members))
                 compiled = self._executables.find(family.structure(rows))
                 if compiled and family.is_proven(rows, counts):
@@ -125,7 +125,7 @@ class Batcher:
             rows //= 2
         return None
 
-    def _want(self, family: _Family, rows: int, counts: Collection[int], task: Task) -> None:
+    def _want(self, family: _Family, rows: int, counts: Collection[int], fiber: Fiber) -> None:
         if family.planning and family.planning.done():
             planning, family.planning = family.planning, None
             if isinstance(error := planning.exception(), DeviceLostError):
@@ -133,7 +133,7 @@ class Batcher:
         family.wants[rows] += 1
         if family.wants[rows] >= WANTS_BEFORE_PLANNING and family.planning is None:
             family.wants[rows] = 0
-            attrs, names = task.job.attrs, list(task.inputs)
+            attrs, names = fiber.job.attrs, list(fiber.inputs)
             family.planning = self._executables.in_background(
                 "", "batch", lambda: self._plan(family, rows, counts, attrs, names)
             )
@@ -162,10 +162,10 @@ class Batcher:
             return None
 
     def _batch(
-        self, members: list[Task], compiled: Compiled, family: _Family, rows: int, pause: HostArray
-    ) -> Task:
+        self, members: list[Fiber], compiled: Compiled, family: _Family, rows: int, pause: HostArray
+    ) -> Fiber:
         first = members[0]
-        batch = Task(None, first.team, first.cost, first.job, {}, {})
+        batch = Fiber(None, first.team, first.cost, first.job, {}, {})
         batch.members = members
         # The batch takes its memory before it copies the inputs, so the run itself takes none.
         steps = self._run(batch, replace(compiled, held_bytes=0), family.stacked, rows, pause)
@@ -185,7 +185,12 @@ class Batcher:
             budget.give_back(nbytes)
 
     def _run(
-        self, batch: Task, compiled: Compiled, stacked: tuple[str, ...], rows: int, pause: HostArray
+        self,
+        batch: Fiber,
+        compiled: Compiled,
+        stacked: tuple[str, ...],
+        rows: int,
+        pause: HostArray,
     ) -> Steps[jobs.Answer]:
         """Run a batch on copies of the inputs, since a cancelled member frees its memory."""
         members = list(batch.members or ())
@@ -210,11 +215,11 @@ def _power_of_two_within(count: int) -> int:
     return (1 << count.bit_length()) // 2
 
 
-def _fill(tasks: list[Task], rows: int) -> list[Task]:
-    """The tasks that fit, in order, or none if over a quarter of the rows would be padding."""
+def _fill(fibers: list[Fiber], rows: int) -> list[Fiber]:
+    """The fibers that fit, in order, or none if over a quarter of the rows would be padding."""
     members, room = [], rows
-    for task in tasks:
-        if _rows_of(task) <= room:
-            members.append(task)
-            room -= _rows_of(task)
+    for fiber in fibers:
+        if _rows_of(fiber) <= room:
+            members.append(fiber)
+            room -= _rows_of(fiber)
     return members if 4 * room <= rows else []

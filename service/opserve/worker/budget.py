@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from opserve.worker.tasks import Steps
+from opserve.worker.fibers import Steps
 
 
 class MemoryBudget:

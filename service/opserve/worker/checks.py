@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from opserve.problems import ProblemError, too_large
 from opserve.protocol.jobs import LEAST_COST, Answer, Check, Checked
 from opserve.worker.executables import STEP_BYTES, Executables
-from opserve.worker.tasks import Steps, Task
+from opserve.worker.fibers import Fiber, Steps
 from opserve_kernels.compiler.program import Program
 
 # Rough speeds of one CPU core. They are used to estimate jobs' costs, and to spread them over the
@@ -22,27 +22,27 @@ SECONDS_PER_TENSOR = 5e-6  # Python's overhead for each input and result
 class Checker:
     def __init__(self, executables: Executables) -> None:
         self._executables = executables
-        self._held: dict[Task, int] = {}  # the bytes of each check that is on a thread now
+        self._held: dict[Fiber, int] = {}  # the bytes of each check that is on a thread now
 
-    def answer(self, task: Task) -> Steps[Answer]:
-        if not task.job.is_long:  # it takes less time than a switch to another thread and back
-            return self._check(task.job, None)
-        work = functools.partial(self._check_in_budget, task)
-        future = self._executables.in_background(task.team, "check", work, task.job.structure)
+    def answer(self, fiber: Fiber) -> Steps[Answer]:
+        if not fiber.job.is_long:  # it takes less time than a switch to another thread and back
+            return self._check(fiber.job, None)
+        work = functools.partial(self._check_in_budget, fiber)
+        future = self._executables.in_background(fiber.team, "check", work, fiber.job.structure)
         try:
             yield future
             return future.result()
         finally:
             del future  # its exception's traceback leads back here, and would keep the steps
 
-    def _check_in_budget(self, task: Task) -> Answer:
+    def _check_in_budget(self, fiber: Fiber) -> Answer:
         """A short request can lower to a great many steps. This stops if its call ends."""
-        limit, began = task.job.max_inflight_bytes, time.thread_time()
+        limit, began = fiber.job.max_inflight_bytes, time.thread_time()
 
         def on_steps(count: int) -> None:
-            if task.is_over:
+            if fiber.is_over:
                 raise CancelledError
-            own = self._held[task] = self._held[task] + count * STEP_BYTES
+            own = self._held[fiber] = self._held[fiber] + count * STEP_BYTES
             if own > limit:
                 raise too_large("memory", limit, "bytes for one call", "max-inflight-bytes", own)
             if count and (held := sum(self._held.copy().values())) > limit:
@@ -52,13 +52,13 @@ class Checker:
                     f"(--max-inflight-bytes), and this one needs {own}; try again shortly",
                 )
 
-        self._held[task] = task.job.inflight_bytes
+        self._held[fiber] = fiber.job.inflight_bytes
         try:
             on_steps(0)
-            return self._check(task.job, on_steps)
+            return self._check(fiber.job, on_steps)
         finally:
-            del self._held[task]
-            task.other_seconds = time.thread_time() - began
+            del self._held[fiber]
+            fiber.other_seconds = time.thread_time() - began
 
     def _check(self, job: Check, on_steps: Callable[[int], None] | None) -> Answer:
         executables = self._executables

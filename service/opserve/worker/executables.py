@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from opserve.problems import ProblemError, too_large
 from opserve.protocol.jobs import Partial, unpack_structure
+from opserve.worker.fibers import Fiber, Steps
 from opserve.worker.garbage import Collector
 from opserve.worker.stored import StoredOps
-from opserve.worker.tasks import Steps, Task
 from opserve_kernels.backends.base import Array, Backend, Executable
 from opserve_kernels.cache import Cache
 from opserve_kernels.compiler.profile import Kernel, kernels_of
@@ -39,7 +39,7 @@ _SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
 @dataclass
 class Compiled:
     binding: Binding
-    models: list[type[Attrs]]  # each node's
+    attrs_types: list[type[Attrs]]  # each node's
     # The latest run's attributes. An executable packs its scalars again only for another list.
     pickled: bytes
     attrs: list[Attrs]
@@ -57,11 +57,11 @@ class Compiled:
     def own_bytes(self) -> int:
         """What keeping it costs, apart from its kernels."""
         steps = max(len(self.program.steps), len(self.binding.executable.plan.tasks))
-        return _own_bytes(self.program, steps + len(self.models))
+        return _own_bytes(self.program, steps + len(self.attrs_types))
 
     def attrs_from(self, pickled: bytes) -> list[Attrs]:
         if pickled != self.pickled:
-            self.attrs, self.pickled = _validated(self.models, pickled), pickled
+            self.attrs, self.pickled = _validated(self.attrs_types, pickled), pickled
         return self.attrs
 
     def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
@@ -106,10 +106,10 @@ class Executables:
         self._compiling: dict[tuple[str, bytes], _Compiling] = {}
         self._in_progress: set[Future[Any]] = set()
 
-    def wait_for(self, task: Task) -> Steps[Compiled]:
-        """Compile a task's program, unless its team has already asked for the same."""
-        structure, attrs, limit = task.job.structure, task.job.attrs, task.job.max_result_bytes
-        compiling = self._compiling.setdefault((task.team, structure), _Compiling())
+    def wait_for(self, fiber: Fiber) -> Steps[Compiled]:
+        """Compile a fiber's program, unless its team has already asked for the same."""
+        structure, attrs, limit = fiber.job.structure, fiber.job.attrs, fiber.job.max_result_bytes
+        compiling = self._compiling.setdefault((fiber.team, structure), _Compiling())
         compiling.waiters += 1
 
         def check_wanted(_steps: int) -> None:
@@ -125,16 +125,16 @@ class Executables:
                 compiling.seconds = time.thread_time() - began
 
         if compiling.future is None:
-            compiling.future = self.in_background(task.team, "compile", work, structure)
+            compiling.future = self.in_background(fiber.team, "compile", work, structure)
         future = compiling.future
         try:
             yield future
         finally:
-            task.other_seconds, compiling.seconds = compiling.seconds, 0
+            fiber.other_seconds, compiling.seconds = compiling.seconds, 0
             compiling.waiters -= 1
             if not compiling.waiters:
                 compiling.future = None
-                del self._compiling[task.team, structure]
+                del self._compiling[fiber.team, structure]
         return future.result()
 
     def in_background(
@@ -210,8 +210,8 @@ class Executables:
     def _compile(self, program: Program, structure: bytes, pickled_attrs: bytes) -> Compiled:
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
-        models = [ops[node.op].attrs for node in graph.nodes]
-        attrs = _validated(models, pickled_attrs)
+        attrs_types = [ops[node.op].attrs for node in graph.nodes]
+        attrs = _validated(attrs_types, pickled_attrs)
         homes = {n: home for n in program.inputs if n not in specs and (home := weight_named(n))}
         homes |= uses.weights
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
@@ -223,7 +223,7 @@ class Executables:
         wanted = {result.storage for result in program.results.values()}
         copied = {home[0] for name, home in homes.items() if program.inputs[name].storage in wanted}
         return Compiled(
-            binding, models, pickled_attrs, attrs, weights, folders, copied, kernels, held
+            binding, attrs_types, pickled_attrs, attrs, weights, folders, copied, kernels, held
         )
 
 
@@ -248,10 +248,10 @@ def _fit_in(executable: Executable, limit: int) -> int:
     return results + executable.temporary_bytes
 
 
-def _validated(models: list[type[Attrs]], pickled: bytes) -> list[Attrs]:
+def _validated(attrs_types: list[type[Attrs]], pickled: bytes) -> list[Attrs]:
     """Nodes with the same attributes share one dict, which is validated once."""
     by_node, shared = pickle.loads(pickled), {}
-    for model, values in zip(models, by_node, strict=True):
+    for attrs_type, values in zip(attrs_types, by_node, strict=True):
         if id(values) not in shared:
-            shared[id(values)] = model.model_validate(values)
+            shared[id(values)] = attrs_type.model_validate(values)
     return [shared[id(values)] for values in by_node]

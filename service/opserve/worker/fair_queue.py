@@ -1,11 +1,11 @@
-"""The order in which a worker's tasks get their turns."""
+"""The order in which a worker's fibers get their turns."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import Generic, TypeVar
 
 from opserve.protocol.jobs import Run, size_class
-from opserve.worker.tasks import Task
+from opserve.worker.fibers import Fiber
 
 K = TypeVar("K")
 
@@ -31,51 +31,51 @@ class _Shares(Generic[K]):
 
 
 class FairQueue:
-    """Teams get equal time, and so does each size class of one team's tasks. Within a class, tasks
-    go in the order that they came. A task that outlasts its estimate moves to a larger class."""
+    """Teams get equal time, and so does each size class of one team's fibers. Within a class, they
+    go in the order that they came. A fiber that outlasts its estimate moves to a larger class."""
 
     def __init__(self) -> None:
-        self.teams: dict[str, dict[int, OrderedDict[Task, None]]] = {}  # only those that wait
+        self.teams: dict[str, dict[int, OrderedDict[Fiber, None]]] = {}  # only those that wait
         self._by_team: _Shares[str] = _Shares()
         self._by_class: defaultdict[str, _Shares[int]] = defaultdict(_Shares)
 
-    def push(self, task: Task, *, keeps_place: bool = False) -> None:
-        """Queue a task. With `keeps_place`, a paused task stays first in its class."""
-        task.flow = _class_of(task)
-        flows = self.teams.setdefault(task.team, {})
-        if (flow := flows.get(task.flow)) is None:
-            flow = flows[task.flow] = OrderedDict()
-        flow[task] = None
+    def push(self, fiber: Fiber, *, keeps_place: bool = False) -> None:
+        """Queue a fiber. With `keeps_place`, a paused fiber stays first in its class."""
+        fiber.flow = _class_of(fiber)
+        flows = self.teams.setdefault(fiber.team, {})
+        if (flow := flows.get(fiber.flow)) is None:
+            flow = flows[fiber.flow] = OrderedDict()
+        flow[fiber] = None
         if keeps_place:
-            flow.move_to_end(task, last=False)
+            flow.move_to_end(fiber, last=False)
 
-    def pop(self) -> Task:
+    def pop(self) -> Fiber:
         team = self._by_team.pick(self.teams)
         flows = self.teams[team]
-        task = next(iter(flows[self._by_class[team].pick(flows)]))
-        self.discard(task)
-        return task
+        fiber = next(iter(flows[self._by_class[team].pick(flows)]))
+        self.discard(fiber)
+        return fiber
 
-    def discard(self, task: Task) -> None:
-        if task.flow is None:
+    def discard(self, fiber: Fiber) -> None:
+        if fiber.flow is None:
             return
-        flows = self.teams[task.team]
-        del flows[task.flow][task]
-        if not flows[task.flow]:
-            del flows[task.flow]
+        flows = self.teams[fiber.team]
+        del flows[fiber.flow][fiber]
+        if not flows[fiber.flow]:
+            del flows[fiber.flow]
             if not flows:
-                del self.teams[task.team]
-        task.flow = None
+                del self.teams[fiber.team]
+        fiber.flow = None
 
-    def has_rivals(self, task: Task) -> bool:
-        """Whether a waiting task could go ahead of this one. Those of its own class cannot."""
-        own = task.team, _class_of(task)
+    def has_rivals(self, fiber: Fiber) -> bool:
+        """Whether a waiting fiber could go ahead of this one. Those of its own class cannot."""
+        own = fiber.team, _class_of(fiber)
         return any((team, flow) != own for team, flows in self.teams.items() for flow in flows)
 
-    def charge(self, task: Task, seconds: float) -> None:
-        self._by_team.charge(task.team, seconds)
-        self._by_class[task.team].charge(_class_of(task), seconds)
+    def charge(self, fiber: Fiber, seconds: float) -> None:
+        self._by_team.charge(fiber.team, seconds)
+        self._by_class[fiber.team].charge(_class_of(fiber), seconds)
 
 
-def _class_of(task: Task) -> int:
-    return size_class(max(task.cost, task.seconds)) if type(task.job) is Run else _NOT_COMPUTING
+def _class_of(fiber: Fiber) -> int:
+    return size_class(max(fiber.cost, fiber.seconds)) if type(fiber.job) is Run else _NOT_COMPUTING

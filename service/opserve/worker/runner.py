@@ -10,7 +10,7 @@ from opserve.protocol import jobs
 from opserve.worker.budget import MemoryBudget
 from opserve.worker.checks import Checker
 from opserve.worker.executables import Compiled, Executables
-from opserve.worker.tasks import Steps, Task
+from opserve.worker.fibers import Fiber, Steps
 from opserve.worker.workspace_jobs import WorkspaceJobs
 from opserve.worker.workspaces import Workspace, Workspaces
 from opserve_kernels.backends import open_backend, open_cpu_backend
@@ -55,10 +55,10 @@ class Runner:
         self._is_gpu = backend.device != "cpu"
         self._is_trimmed = False
 
-    def expire_workspaces(self, waiting: Iterable[Task]) -> None:
+    def expire_workspaces(self, waiting: Iterable[Fiber]) -> None:
         """Delete expired workspaces, except those that a waiting job will use."""
-        accesses = (getattr(task.job, "access", None) for task in waiting)
-        self.workspaces.touch(access.workspace for access in accesses if access)
+        visits = (getattr(fiber.job, "visit", None) for fiber in waiting)
+        self.workspaces.touch(visit.workspace for visit in visits if visit)
         self._workspace_jobs.expire()
 
     def tidy(self, idle_seconds: float) -> None:
@@ -72,16 +72,18 @@ class Runner:
             release_free_memory()
             self._is_trimmed = True
 
-    def begin(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
-        if type(task.job) is jobs.Run:
-            return self._run(task, pause) if task.job.access is None else self._run_in(task, pause)
-        if type(task.job) is jobs.Check:
-            return self._checker.answer(task)
-        return self._workspace_jobs.do(task)
+    def begin(self, fiber: Fiber, pause: HostArray) -> Steps[jobs.Answer]:
+        if type(fiber.job) is jobs.Run:
+            return (
+                self._run(fiber, pause) if fiber.job.visit is None else self._run_in(fiber, pause)
+            )
+        if type(fiber.job) is jobs.Check:
+            return self._checker.answer(fiber)
+        return self._workspace_jobs.do(fiber)
 
     def compute(
         self,
-        task: Task,
+        fiber: Fiber,
         compiled: Compiled,
         inputs: Mapping[str, Array],
         outputs: Mapping[str, HostArray],
@@ -91,13 +93,13 @@ class Runner:
         in_place: InPlace | None = None,
     ) -> Steps[tuple[dict[str, Array], list[float] | None]]:
         """Returns what is kept, and each kernel's time if that was taken."""
-        binding, attrs = compiled.binding, compiled.attrs_from(task.job.attrs)
+        binding, attrs = compiled.binding, compiled.attrs_from(fiber.job.attrs)
         is_timed = compiled.kernels is not None or (
-            self._is_gpu and task.cost > _LONG_KERNEL_SECONDS * len(binding.executable.plan.tasks)
+            self._is_gpu and fiber.cost > _LONG_KERNEL_SECONDS * len(binding.executable.plan.tasks)
         )
         times: list[float] | None = [] if is_timed else None
         report = None
-        if times is not None and compiled.kernels and task.job.reports_kernels:
+        if times is not None and compiled.kernels and fiber.job.reports_kernels:
             report = functools.partial(compiled.latest_line, times)
         if not self.budget.try_take(compiled.held_bytes):
             yield from self.budget.wait_and_take(compiled.held_bytes)
@@ -109,49 +111,49 @@ class Runner:
             self.budget.give_back(compiled.held_bytes)
         return kept, times
 
-    def _run(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
+    def _run(self, fiber: Fiber, pause: HostArray) -> Steps[jobs.Answer]:
         executables = self.executables
-        compiled = executables.find(task.job.structure) or (yield from executables.wait_for(task))
-        _, times = yield from self.compute(task, compiled, task.inputs, task.outputs, pause)
+        compiled = executables.find(fiber.job.structure) or (yield from executables.wait_for(fiber))
+        _, times = yield from self.compute(fiber, compiled, fiber.inputs, fiber.outputs, pause)
         return _DONE if times is None else jobs.Answer(profile=compiled.profile(times))
 
-    def _run_in(self, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
-        access = task.job.access
-        workspace = yield from self.workspaces.enter(access, is_change=bool(task.job.keep))
+    def _run_in(self, fiber: Fiber, pause: HostArray) -> Steps[jobs.Answer]:
+        visit = fiber.job.visit
+        workspace = yield from self.workspaces.enter(visit, is_change=bool(fiber.job.keep))
         try:
-            if workspace.layout != access.layout:
+            if workspace.layout != visit.layout:
                 return jobs.Answer(workspace=workspace.state(), is_stale=True)
-            return (yield from self._run_on(workspace, task, pause))
+            return (yield from self._run_on(workspace, fiber, pause))
         finally:
-            self.workspaces.leave(workspace, is_change=bool(task.job.keep))
+            self.workspaces.leave(workspace, is_change=bool(fiber.job.keep))
 
-    def _run_on(self, workspace: Workspace, task: Task, pause: HostArray) -> Steps[jobs.Answer]:
+    def _run_on(self, workspace: Workspace, fiber: Fiber, pause: HostArray) -> Steps[jobs.Answer]:
         """Run a job in a workspace. No tensor is overwritten while another job is using it.
 
         So a job that only reads sees one version, even if another front end's change overtakes it.
         """
-        structure, _, refs, keep, access, keep_if, *_ = task.job
-        state, outputs = workspace.state(access.layout), task.outputs
+        structure, _, refs, keep, visit, keep_if, *_ = fiber.job
+        state, outputs = workspace.state(visit.layout), fiber.outputs
         if keep_if is not None:
             outputs = {keep_if: np.zeros(1, np.bool_), **outputs}
         stored = {value: workspace.arrays[name] for value, name in refs.items()}
-        compiled = self.executables.find(structure) or (yield from self.executables.wait_for(task))
+        compiled = self.executables.find(structure) or (yield from self.executables.wait_for(fiber))
         specs = {name: compiled.program.results[value].spec for name, value in keep.items()}
         if keep:
-            self.workspaces.claim_room(workspace, specs, access.teams)
+            self.workspaces.claim_room(workspace, specs, visit.teams)
         # On a CPU, a workspace copies a stored weight, or it would keep the whole file in use.
         resident = [*stored, *compiled.weights] if self._is_gpu else stored
-        inputs = {**task.inputs, **stored}
+        inputs = {**fiber.inputs, **stored}
         in_place = None
         if compiled.binding.executable.plan.overwrites:
-            in_place = InPlace(workspace.unshared(refs), keep_if, task.commit)
+            in_place = InPlace(workspace.unshared(refs), keep_if, fiber.commit)
         kept, times = yield from self.compute(
-            task, compiled, inputs, outputs, pause, resident, set(keep.values()), in_place
+            fiber, compiled, inputs, outputs, pause, resident, set(keep.values()), in_place
         )
         is_kept = None if keep_if is None else bool(outputs[keep_if][0])
         if keep and is_kept is not False:
             arrays = {name: kept[value] for name, value in keep.items()}
-            workspace.store(specs, arrays, access.request_id)
-            state = workspace.state(access.layout)
+            workspace.store(specs, arrays, visit.request_id)
+            state = workspace.state(visit.layout)
             self.executables.stored.release_pages(compiled.copied_folders)
         return jobs.Answer(workspace=state, kept=is_kept, profile=compiled.profile(times))

@@ -1,4 +1,4 @@
-"""A worker's main loop. It gives each task a time slice in turn, all on one thread."""
+"""A worker's main loop. It gives each fiber a time slice in turn, all on one thread."""
 
 import sys
 import time
@@ -14,9 +14,9 @@ from opserve.protocol import jobs
 from opserve.protocol.link import UNREAD_PARTS
 from opserve.worker.batches import Batcher
 from opserve.worker.fair_queue import FairQueue
+from opserve.worker.fibers import Fiber
 from opserve.worker.runner import Runner
 from opserve.worker.slices import SLICE_SECONDS, SliceTimer
-from opserve.worker.tasks import Task
 from opserve_kernels.errors import DeviceLostError, NotANumberError, OpError
 
 # A worker is stuck when its running job has not reached a pause for this long. No caller's timeout
@@ -60,10 +60,10 @@ class Scheduler:
         self._runner = runner
         self._mailbox = mailbox
         self._queue = FairQueue()
-        self._unanswered: dict[Hashable, Task] = {}
-        # Tasks that are new, or have finished waiting. Other threads add to it.
-        self._ready: deque[Task] = deque()
-        self._has_rivals = False  # whether another task could preempt the running one
+        self._unanswered: dict[Hashable, Fiber] = {}
+        # Fibers that are new, or have finished waiting. Other threads add to it.
+        self._ready: deque[Fiber] = deque()
+        self._has_rivals = False  # whether another fiber could preempt the running one
         self._timer = SliceTimer(lambda: self._has_rivals or mailbox.has_mail())
         self._batcher = Batcher(runner)
         self._is_shutting_down = False
@@ -83,15 +83,15 @@ class Scheduler:
                 self._runner.expire_workspaces(self._unanswered.values())
                 self._runner.tidy(idle_seconds=0 if self._unanswered else now - self._last_worked)
             if len(ready) == 1 and not queue.teams:  # most calls are alone, and need no queue
-                task: Task | None = ready.popleft()
+                fiber: Fiber | None = ready.popleft()
             else:
                 while ready:
-                    if not (task := ready.popleft()).is_over:
-                        queue.push(task)
-                task = queue.pop() if queue.teams else None
-            if task and not task.is_over:
+                    if not (fiber := ready.popleft()).is_over:
+                        queue.push(fiber)
+                fiber = queue.pop() if queue.teams else None
+            if fiber and not fiber.is_over:
                 self._last_worked = now
-                self._run_slice(task)
+                self._run_slice(fiber)
 
     def usage(self) -> jobs.Usage:
         """The worker's usage, for heartbeats. It is called from another thread.
@@ -108,64 +108,66 @@ class Scheduler:
         held, has_idle = runner.workspaces.by_owner(), runner.workspaces.has_idle()
         return jobs.Usage(runner.backend.used_bytes(), held, is_stuck, has_idle)
 
-    def add(self, task: Task) -> None:
-        if type(task.job) is jobs.Shutdown:
+    def add(self, fiber: Fiber) -> None:
+        if type(fiber.job) is jobs.Shutdown:
             self._is_shutting_down = True
             for number in list(self._unanswered):
                 self.stop(number, _SHUTTING_DOWN)
         elif self._is_shutting_down:
-            self._mailbox.answer(task.number, _SHUTTING_DOWN, 0)
+            self._mailbox.answer(fiber.number, _SHUTTING_DOWN, 0)
             return
-        elif type(task.job) is jobs.Run and task.job.rows:
-            self._batcher.add(task)
-        self._unanswered[task.number] = task
-        self._ready.append(task)
+        elif type(fiber.job) is jobs.Run and fiber.job.rows:
+            self._batcher.add(fiber)
+        self._unanswered[fiber.number] = fiber
+        self._ready.append(fiber)
 
     def stop(self, number: Hashable, answer: jobs.Answer = _STOPPED) -> None:
-        if (task := self._unanswered.get(number)) is None:
+        if (fiber := self._unanswered.get(number)) is None:
             return
-        task.is_unwanted = True
-        if not task.can_stop:
-            self.mark_read(number, task.parts_sent)  # nobody else will
+        fiber.is_unwanted = True
+        if not fiber.can_stop:
+            self.mark_read(number, fiber.parts_sent)  # nobody else will
             return
-        if (batch := task.leader) and batch.members:
-            batch.members.remove(task)
+        if (batch := fiber.leader) and batch.members:
+            batch.members.remove(fiber)
             if not batch.members:
                 self._drop(batch)
-        self._drop(task)
-        self._answer(task, answer)
+        self._drop(fiber)
+        self._answer(fiber, answer)
 
     def mark_read(self, number: Hashable, total: int) -> None:
-        if (task := self._unanswered.get(number)) and total > task.parts_read:
-            task.parts_read = total
-            if task.awaits_reader:
-                task.awaits_reader = False
-                self._ready.append(task)
+        if (fiber := self._unanswered.get(number)) and total > fiber.parts_read:
+            fiber.parts_read = total
+            if fiber.awaits_reader:
+                fiber.awaits_reader = False
+                self._ready.append(fiber)
 
-    def _drop(self, task: Task) -> None:
-        task.is_over = True
-        self._queue.discard(task)
-        self._batcher.discard(task)
-        if task.steps is not None:
-            task.steps.close()
-            task.steps = None
+    def _drop(self, fiber: Fiber) -> None:
+        fiber.is_over = True
+        self._queue.discard(fiber)
+        self._batcher.discard(fiber)
+        if fiber.steps is not None:
+            fiber.steps.close()
+            fiber.steps = None
 
-    def _wake(self, task: Task) -> None:
-        self._ready.append(task)
+    def _wake(self, fiber: Fiber) -> None:
+        self._ready.append(fiber)
         self._mailbox.wake()
 
-    def _run_slice(self, task: Task) -> None:
-        if task.batch_key is not None and (batch := self._batcher.gather(task, self._timer.pause)):
+    def _run_slice(self, fiber: Fiber) -> None:
+        if fiber.batch_key is not None and (
+            batch := self._batcher.gather(fiber, self._timer.pause)
+        ):
             for member in batch.members or ():
                 self._queue.discard(member)
-            task = batch
-        if task.steps is None:
-            task.steps = self._runner.begin(task, self._timer.pause)
-        self._running_cost = task.cost
-        self._has_rivals = bool(self._queue.teams) and self._queue.has_rivals(task)
+            fiber = batch
+        if fiber.steps is None:
+            fiber.steps = self._runner.begin(fiber, self._timer.pause)
+        self._running_cost = fiber.cost
+        self._has_rivals = bool(self._queue.teams) and self._queue.has_rivals(fiber)
         self._timer.begin()
         try:
-            outcome = next(task.steps)
+            outcome = next(fiber.steps)
         except StopIteration as end:
             outcome = end.value
         except DeviceLostError:
@@ -173,45 +175,45 @@ class Scheduler:
         except Exception as error:
             outcome = jobs.Answer(self._problem(error))
         seconds, has_ended = self._timer.end(), type(outcome) is jobs.Answer
-        if has_ended and not self._queue.teams and task.members is None:
-            task.seconds += seconds
+        if has_ended and not self._queue.teams and fiber.members is None:
+            fiber.seconds += seconds
         else:
-            self._charge(task, seconds)
+            self._charge(fiber, seconds)
         if type(outcome) is jobs.Answer:
-            self._finish(task, outcome)
+            self._finish(fiber, outcome)
         elif isinstance(outcome, Future):
-            outcome.add_done_callback(lambda _: self._wake(task))
+            outcome.add_done_callback(lambda _: self._wake(fiber))
         else:
-            if type(outcome) is jobs.Partial and not task.is_unwanted:
-                self._mailbox.send_part(task.number, task.parts_sent, outcome.value)
-                task.parts_sent += 1
-                task.awaits_reader = task.parts_sent - task.parts_read >= UNREAD_PARTS
-            if not task.awaits_reader:
-                self._queue.push(task, keeps_place=True)
+            if type(outcome) is jobs.Partial and not fiber.is_unwanted:
+                self._mailbox.send_part(fiber.number, fiber.parts_sent, outcome.value)
+                fiber.parts_sent += 1
+                fiber.awaits_reader = fiber.parts_sent - fiber.parts_read >= UNREAD_PARTS
+            if not fiber.awaits_reader:
+                self._queue.push(fiber, keeps_place=True)
 
-    def _charge(self, task: Task, seconds: float) -> None:
+    def _charge(self, fiber: Fiber, seconds: float) -> None:
         # Time that nobody else wanted puts a team no more than one slice behind.
         contested = seconds if self._queue.teams else min(seconds, SLICE_SECONDS)
-        payers = task.members or (task,)
+        payers = fiber.members or (fiber,)
         for payer in payers:
             self._queue.charge(payer, contested / len(payers))
             payer.seconds += seconds / len(payers)
 
-    def _finish(self, task: Task, answer: jobs.Answer) -> None:
-        task.is_over, task.steps = True, None
-        if task.members is None:
-            self._answer(task, answer)
+    def _finish(self, fiber: Fiber, answer: jobs.Answer) -> None:
+        fiber.is_over, fiber.steps = True, None
+        if fiber.members is None:
+            self._answer(fiber, answer)
             return
-        for member in task.members:
+        for member in fiber.members:
             member.leader = None
             if answer.problem is None:
                 self._answer(member, answer)
             else:  # each runs alone, so that only the one at fault fails
                 self._queue.push(member)
 
-    def _answer(self, task: Task, answer: jobs.Answer) -> None:
-        del self._unanswered[task.number]
-        self._mailbox.answer(task.number, answer, task.seconds + task.other_seconds)
+    def _answer(self, fiber: Fiber, answer: jobs.Answer) -> None:
+        del self._unanswered[fiber.number]
+        self._mailbox.answer(fiber.number, answer, fiber.seconds + fiber.other_seconds)
 
     def _problem(self, error: Exception) -> tuple[str, str, dict[str, object]]:
         if isinstance(error, ProblemError):

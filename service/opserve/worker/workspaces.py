@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from opserve.problems import ProblemError
-from opserve.protocol.jobs import Access, Held, Identity, Listed, WorkspaceState
+from opserve.protocol.jobs import Holdings, Identity, Listed, Visit, WorkspaceState
 from opserve.protocol.refusals import check_version, unknown_workspace
-from opserve.worker.tasks import Steps
+from opserve.worker.fibers import Steps
 from opserve_kernels.backends.base import Array
 from opserve_kernels.dtypes import Spec
 
@@ -145,21 +145,21 @@ class Workspaces:
         """The workspaces that exist now. Any thread may call this."""
         return [w for w in list(self.by_id.values()) if not w.is_loading]
 
-    def by_owner(self) -> dict[str, Held]:
-        held: dict[str, Held] = {}
+    def by_owner(self) -> dict[str, Holdings]:
+        held: dict[str, Holdings] = {}
         for workspace in self.living():
-            count, nbytes = held.get(workspace.identity.owner, Held())
-            held[workspace.identity.owner] = Held(count + 1, nbytes + workspace.nbytes)
+            count, nbytes = held.get(workspace.identity.owner, Holdings())
+            held[workspace.identity.owner] = Holdings(count + 1, nbytes + workspace.nbytes)
         return held
 
-    def enter(self, access: Access, *, is_change: bool) -> Steps[Workspace]:
+    def enter(self, visit: Visit, *, is_change: bool) -> Steps[Workspace]:
         """Begin using a workspace, after any change in progress. `leave` must follow."""
-        while (workspace := self.find(access.workspace)) and workspace.change:
+        while (workspace := self.find(visit.workspace)) and workspace.change:
             yield workspace.change
-        if workspace is None or access.owner not in (None, workspace.identity.owner):
+        if workspace is None or visit.owner not in (None, workspace.identity.owner):
             raise unknown_workspace()
         workspace.last_used = time.monotonic()
-        check_version(access, workspace.version, workspace.last_request_id)
+        check_version(visit, workspace.version, workspace.last_request_id)
         self.hold(workspace, is_change=is_change)
         return workspace
 

@@ -60,7 +60,7 @@ class Disk:
         """Move a workspace from its worker to the disk."""
 
         async def send(room: int) -> jobs.Answer:
-            job = jobs.Park(jobs.Access(identity.id, ""), room)
+            job = jobs.Park(jobs.Visit(identity.id, ""), room)
             ticket = Ticket(job, Placement(incarnation=worker.incarnation), identity.team)
             return (await self._pool.run(ticket)).answer
 

@@ -17,8 +17,13 @@ from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
 from opserve.protocol import ids, jobs
 from opserve.protocol.refusals import unknown_workspace
-from opserve.state.saved_workspaces import DAMAGED, DamagedError, SavedWorkspaces, disk_problem
-from opserve.state.workspace_records import NO_HOME, Record
+from opserve.state.saved_workspaces import (
+    DAMAGED,
+    DamagedWorkspaceError,
+    SavedWorkspaces,
+    disk_problem,
+)
+from opserve.state.workspace_records import NO_HOME, WorkspaceRecord
 from opserve.teams import Teams
 from opserve.turns import Turns
 
@@ -27,7 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def gone(record: Record) -> ProblemError:
+def gone(record: WorkspaceRecord) -> ProblemError:
     """The error for a workspace whose last version is neither in a worker nor on disk."""
     if record.checkpoint is None:
         return ProblemError("workspace_lost", LOST)
@@ -51,7 +56,7 @@ async def on_disk(work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.to_thread(work, *arguments)
     except OSError as error:
         raise disk_problem(error) from None
-    except DamagedError as error:
+    except DamagedWorkspaceError as error:
         report_damage(error.cause)
         raise ProblemError("workspace_lost", DAMAGED) from None
 
@@ -68,7 +73,9 @@ class Homes:
     def saved(self) -> SavedWorkspaces | None:
         return SavedWorkspaces(self._pool.state_dir) if self._pool.state_dir else None
 
-    async def look_up(self, workspace_id: str, *, has_left: bool = False) -> WorkerHandle | Record:
+    async def look_up(
+        self, workspace_id: str, *, has_left: bool = False
+    ) -> WorkerHandle | WorkspaceRecord:
         """Return the worker that a workspace was last known in, or its record if none holds it.
 
         `has_left` means that this worker has just said that it does not hold it.
@@ -88,7 +95,7 @@ class Homes:
             raise ProblemError("workspace_lost", DAMAGED)
         raise unknown_workspace()
 
-    async def load(self, record: Record, identity: jobs.Identity) -> None:
+    async def load(self, record: WorkspaceRecord, identity: jobs.Identity) -> None:
         """Load a snapshot into a worker, unless its record has changed. Then look it up again."""
         async with self._loading.alone(record.id):
             if await self.look_up(record.id) != record:
@@ -110,10 +117,10 @@ class Homes:
         return sorted(ready, key=lambda w: (w.workspaces, w.device != device))
 
     async def _load_into(
-        self, worker: WorkerHandle, record: Record, identity: jobs.Identity
+        self, worker: WorkerHandle, record: WorkspaceRecord, identity: jobs.Identity
     ) -> None:
-        access = jobs.Access(record.id, "", teams=len(self._teams.all()))
-        job = jobs.Load(identity, access, record.model_dump_json())
+        visit = jobs.Visit(record.id, "", teams=len(self._teams.all()))
+        job = jobs.Load(identity, visit, record.model_dump_json())
         ticket = Ticket(job, Placement(incarnation=worker.incarnation))
         try:
             answer = (await self._pool.run(ticket)).answer
@@ -127,7 +134,7 @@ class Homes:
             worker.expect_workspaces(+1)
             await self._pool.claim_workspace(identity.owner, record.id, NO_LIMIT)
 
-    async def records(self) -> list[Record]:
+    async def records(self) -> list[WorkspaceRecord]:
         """Every record that can be read. Each of the others is reported once."""
         if (saved := self.saved) is None:
             return []
@@ -135,12 +142,12 @@ class Homes:
         self._known = {record.id: record.home for record in records}
         return records
 
-    def _read_all(self, saved: SavedWorkspaces) -> list[Record]:
+    def _read_all(self, saved: SavedWorkspaces) -> list[WorkspaceRecord]:
         records = []
         for workspace_id in saved.list_ids():
             try:
                 records.append(saved.read(workspace_id))
-            except DamagedError as error:
+            except DamagedWorkspaceError as error:
                 report_damage(error.cause)
             except OSError as error:
                 self.report_unusable(workspace_id, disk_problem(error))
@@ -151,7 +158,7 @@ class Homes:
             self._unreadable.add(workspace_id)
             logger.error("the saved workspace %s is passed over: %s", workspace_id, problem.detail)
 
-    async def homeless(self, records: list[Record]) -> list[Record]:
+    async def homeless(self, records: list[WorkspaceRecord]) -> list[WorkspaceRecord]:
         """The records of the workspaces that no worker holds."""
         homes = {record.home for record in records} - {NO_HOME}
         living = {home for home in homes if await self._pool.find(home)}

@@ -10,7 +10,7 @@ from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError
 from opserve.protocol import jobs
 from opserve.protocol.ids import owner_tag
-from opserve.state.workspace_records import Record
+from opserve.state.workspace_records import WorkspaceRecord
 from opserve.teams import Team
 from opserve.turns import Turns
 from opserve.workspaces.disk import Disk
@@ -50,7 +50,7 @@ class Limits:
             "(--max-workspaces), and this would be one more; delete one first",
         )
 
-    async def make_room_to_load(self, record: Record, team: Team) -> None:
+    async def make_room_to_load(self, record: WorkspaceRecord, team: Team) -> None:
         """At --max-workspaces, the team's longest idle workspace moves to disk in its place."""
         if record.is_clean or (snapshot := record.parked or record.checkpoint) is None:
             return  # what a stop saved was within the limits, and lowering them takes nothing away

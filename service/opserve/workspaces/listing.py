@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from opserve.pool.base import Pool
 from opserve.pool.handle import WorkerHandle
 from opserve.protocol import ids, jobs
-from opserve.state.workspace_records import Record
+from opserve.state.workspace_records import WorkspaceRecord
 from opserve.teams import Team, Teams
 from opserve.workspaces.homes import Homes, on_disk
 from opserve.workspaces.opened import summary
@@ -13,7 +13,7 @@ from opserve.workspaces.opened import summary
 
 class Found(NamedTuple):
     identity: jobs.Identity
-    place: WorkerHandle | Record
+    place: WorkerHandle | WorkspaceRecord
     entry: dict[str, Any]  # as the reply has it
 
 
@@ -43,7 +43,7 @@ async def find_all(pool: Pool, homes: Homes, team: Team) -> list[Found]:
     return [found[key] for key in sorted(found)]
 
 
-def _on_disk(record: Record | None) -> dict[str, Found]:
+def _on_disk(record: WorkspaceRecord | None) -> dict[str, Found]:
     if record is None or (snapshot := record.parked or record.checkpoint) is None:
         return {}
     identity, saved = record.identity, record.checkpoint.version if record.checkpoint else None

@@ -48,10 +48,10 @@ class OpenWorkspace:
         self.placement = Placement(incarnation=self.worker.incarnation)
 
     @property
-    def access(self) -> jobs.Access:
+    def visit(self) -> jobs.Visit:
         layout = self.state.layout if self.state else None
         request_id = self.caller.request_id
-        return jobs.Access(self.id, request_id, self.if_version, layout, self.teams, self.owner)
+        return jobs.Visit(self.id, request_id, self.if_version, layout, self.teams, self.owner)
 
     @property
     def tensors(self) -> Mapping[str, Spec]:
@@ -89,7 +89,7 @@ class OpenWorkspace:
                 return answer
 
     async def refresh(self) -> None:
-        await self.ask(jobs.Describe(self.access))
+        await self.ask(jobs.Describe(self.visit))
 
     def description(self) -> dict[str, Any]:
         assert self.state is not None

@@ -17,7 +17,7 @@ from opserve.pool.ticket import Ticket
 from opserve.problems import ProblemError, invalid
 from opserve.protocol import ids, jobs
 from opserve.protocol.refusals import check_version, has_checkpoint, unknown_workspace
-from opserve.state.workspace_records import Record
+from opserve.state.workspace_records import WorkspaceRecord
 from opserve.store.store import Store
 from opserve.teams import Teams
 from opserve.turns import Turns
@@ -54,7 +54,7 @@ class WorkspaceRegistry:
 
     async def _look_up(
         self, workspace_id: str, caller: Caller, *, has_left: bool = False, is_admin: bool = False
-    ) -> WorkerHandle | Record:
+    ) -> WorkerHandle | WorkspaceRecord:
         self._pool.check_reachable()
         if not ids.is_well_formed(workspace_id):
             raise unknown_workspace()
@@ -65,7 +65,7 @@ class WorkspaceRegistry:
             if self._pool.state_dir or is_signed or is_admin:
                 raise
             raise unknown_workspace() from None
-        if isinstance(found, Record) and not (
+        if isinstance(found, WorkspaceRecord) and not (
             is_admin or ids.belongs_to(found.identity, caller.team.owner)
         ):
             raise unknown_workspace()
@@ -76,14 +76,14 @@ class WorkspaceRegistry:
     ) -> WorkerHandle:
         """Find a workspace's worker, loading it first if its last version is on disk."""
         found = await self._look_up(workspace_id, caller, has_left=has_left)
-        while isinstance(found, Record):
+        while isinstance(found, WorkspaceRecord):
             if found.latest is None:
                 raise gone(found)
             await self._bring_back(found, caller)
             found = await self._look_up(workspace_id, caller)
         return found
 
-    async def _bring_back(self, record: Record, caller: Caller) -> None:
+    async def _bring_back(self, record: WorkspaceRecord, caller: Caller) -> None:
         self.sweeper.touch(record)
         team = caller.team
         async with self.limits.alone(team):
@@ -123,7 +123,7 @@ class WorkspaceRegistry:
     async def _explain_loss(self, workspace_id: str, caller: Caller) -> ProblemError:
         """The error for a request whose worker died before it answered."""
         found = await self._look_up(workspace_id, caller)
-        if not isinstance(found, Record):
+        if not isinstance(found, WorkspaceRecord):
             detail = "workspace: its worker has died, and another caller has since restored it"
             return ProblemError("workspace_lost", detail)
         if found.latest:
@@ -172,7 +172,7 @@ class WorkspaceRegistry:
             await self.limits.count(space.id, team)
         except BaseException:
             worker.expect_workspaces(-1)
-            self._pool.post(space.ticket(jobs.Delete(space.access)))
+            self._pool.post(space.ticket(jobs.Delete(space.visit)))
             raise
         return space
 
@@ -181,14 +181,14 @@ class WorkspaceRegistry:
     ) -> None:
         """Delete a workspace, without loading it if it is on disk. An admin may delete any."""
         is_admin, tag = caller.team.is_admin, self._tag(caller)
-        access = jobs.Access(workspace_id, "", if_version, owner=None if is_admin else tag)
-        job = jobs.Delete(access, unless_checkpoint=unless_checkpoint)
+        visit = jobs.Visit(workspace_id, "", if_version, owner=None if is_admin else tag)
+        job = jobs.Delete(visit, unless_checkpoint=unless_checkpoint)
         async with self._turns.alone(f"{workspace_id} {tag}"):
             for moves in range(MOST_MOVES + 1):
                 found = await self._look_up(
                     workspace_id, caller, has_left=moves > 0, is_admin=is_admin
                 )
-                if isinstance(found, Record):
+                if isinstance(found, WorkspaceRecord):
                     if await self._delete_from_disk(found, job):
                         return
                 elif await self._delete_from_worker(found, job, caller):
@@ -199,7 +199,7 @@ class WorkspaceRegistry:
         self, worker: WorkerHandle, job: jobs.Delete, caller: Caller
     ) -> bool:
         """Returns False if the worker does not hold it."""
-        space = self._on(worker, job.access.workspace, caller)
+        space = self._on(worker, job.visit.workspace, caller)
         try:
             await self._pool.run(space.ticket(job), caller.request_id)
         except ProblemError as problem:
@@ -211,15 +211,15 @@ class WorkspaceRegistry:
         await self._pool.release_workspaces(space.owner, [space.id])
         return True
 
-    async def _delete_from_disk(self, record: Record, job: jobs.Delete) -> bool:
+    async def _delete_from_disk(self, record: WorkspaceRecord, job: jobs.Delete) -> bool:
         """Returns False if a worker has just loaded it."""
         assert self.homes.saved is not None
         if job.unless_checkpoint and record.checkpoint:
             raise has_checkpoint(record.checkpoint.version)
-        if job.access.if_version is not None:
+        if job.visit.if_version is not None:
             if record.latest is None:
                 raise gone(record)
-            check_version(job.access, record.latest.version, record.latest.last_request_id)
+            check_version(job.visit, record.latest.version, record.latest.last_request_id)
         is_removed = await on_disk(self.homes.saved.remove, record.id, record.home)
         if is_removed and not record.files:
             raise gone(record)
@@ -238,7 +238,7 @@ class WorkspaceRegistry:
             await self._disk.save(
                 space.id,
                 caller.team.owner,
-                lambda room: space.ask(jobs.Checkpoint(space.access, room)),
+                lambda room: space.ask(jobs.Checkpoint(space.visit, room)),
             )
         return space
 
@@ -250,7 +250,7 @@ class WorkspaceRegistry:
             found = await self._look_up(workspace_id, caller, has_left=True)
         except ProblemError:  # a live one may have none
             found = await self._look_up(workspace_id, caller)
-        while isinstance(found, Record):
+        while isinstance(found, WorkspaceRecord):
             if not found.files:
                 raise gone(found)
             await self._bring_back(found, caller)
@@ -261,5 +261,5 @@ class WorkspaceRegistry:
             self.open(workspace_id, caller, if_version, is_change=True) as space,
             await self.limits.room_to_roll_back(space),
         ):
-            await space.ask(jobs.RollBack(space.access))
+            await space.ask(jobs.RollBack(space.visit))
         return space

@@ -11,7 +11,7 @@ from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import ProblemError
 from opserve.protocol import jobs
 from opserve.state.saved_workspaces import DiskError, MovedError, SavedWorkspaces
-from opserve.state.workspace_records import Record
+from opserve.state.workspace_records import WorkspaceRecord
 from opserve.workspaces.disk import Disk
 from opserve.workspaces.homes import Homes, on_disk, report_damage
 
@@ -40,7 +40,7 @@ class Sweeper:
         self._failed_loads: set[str] = set()  # which are tried again only when a caller asks
         self._reading_seconds = 0.0
 
-    def touch(self, record: Record) -> None:
+    def touch(self, record: WorkspaceRecord) -> None:
         """Restart the expiry timer of a workspace that a caller wants, in case it cannot load."""
         if (record.id, record.home) in self._homeless_since:
             self._homeless_since[record.id, record.home] = time.monotonic()
@@ -102,13 +102,13 @@ class Sweeper:
             except DiskError as error:
                 self._homes.report_unusable(record.id, error)
 
-    async def _expire(self, saved: SavedWorkspaces, record: Record) -> None:
+    async def _expire(self, saved: SavedWorkspaces, record: WorkspaceRecord) -> None:
         with contextlib.suppress(MovedError):
             await on_disk(saved.expire, record.id, record.home)
             if record.checkpoint:
                 _report_expiry(record.identity, record.checkpoint.version)
 
-    async def _load_or_report(self, record: Record) -> None:
+    async def _load_or_report(self, record: WorkspaceRecord) -> None:
         if record.secret != self._pool.secret.hex():
             return  # its owner's tag under the present secret is known only once that one asks
         try:

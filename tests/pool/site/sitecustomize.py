@@ -21,7 +21,7 @@ def _wait_while_held(tag):
 
 
 def _with_faults(compute):
-    def compute_with_faults(runner, task, compiled, inputs, *more):
+    def compute_with_faults(runner, fiber, compiled, inputs, *more):
         for name in inputs:
             if name.startswith("@"):
                 _note("started", name[1:])
@@ -31,7 +31,7 @@ def _with_faults(compute):
         executable = type(compiled.binding.executable)
         if executable.run.__name__ == "run":  # its module was not loaded when this was installed
             executable.run = _pausing_after_commit(executable.run)
-        steps = compute(runner, task, compiled, inputs, *more)
+        steps = compute(runner, fiber, compiled, inputs, *more)
         return _with_long_partials(steps) if "@wordy" in inputs else steps
 
     return compute_with_faults

@@ -18,7 +18,7 @@ from opserve_kernels.ops.record import Op
 from opserve_kernels.source import example_program
 
 
-class Model(NamedTuple):
+class V2Model(NamedTuple):
     name: str
     op: Op
     dtype: str | None  # None for a stored op
@@ -26,7 +26,7 @@ class Model(NamedTuple):
     versions: list[int]  # those that are kept
 
     @classmethod
-    def at(cls, snapshot: Snapshot, path_params: Mapping[str, str]) -> "Model":
+    def at(cls, snapshot: Snapshot, path_params: Mapping[str, str]) -> "V2Model":
         model, version = path_params["model"], path_params.get("version")
         stem = model.partition("@")[0]
         if snapshot.key_of(stem) or snapshot.history(stem):

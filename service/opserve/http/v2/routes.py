@@ -15,7 +15,7 @@ from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.v2 import codec
 from opserve.http.v2.compression import allowed_coding
-from opserve.http.v2.models import Model
+from opserve.http.v2.models import V2Model
 from opserve.memory import Arena
 from opserve.offload import run_work
 from opserve.problems import invalid
@@ -52,7 +52,7 @@ async def _read_request(exchange: Exchange, arena: Arena, op: Op) -> codec.Infer
 async def infer(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     path_params, arena = exchange.scope["path_params"], caller.arena
     snapshot = await service.store.pin(arena, [path_params["model"]], caller.team)
-    model = Model.at(snapshot, path_params)
+    model = V2Model.at(snapshot, path_params)
     if key := snapshot.key_of(model.op.name):  # the path's version may be an earlier one
         service.store.use(arena, snapshot.needs([key]))
     exchange.op, exchange.stored = plain_name(model.op.name), snapshot.label(model.op.name)
@@ -108,8 +108,10 @@ def router(service: Service) -> APIRouter:
         now = await service.visible_ops(Exchange.of(request.scope))
         return [{"name": n, "version": str(now.number_of(n)), "state": "READY"} for n in now.ops]
 
-    async def model_of(request: Request) -> Model:
-        return Model.at(await service.visible_ops(Exchange.of(request.scope)), request.path_params)
+    async def model_of(request: Request) -> V2Model:
+        return V2Model.at(
+            await service.visible_ops(Exchange.of(request.scope)), request.path_params
+        )
 
     async def describe_model(request: Request) -> dict[str, Any]:
         return (await model_of(request)).metadata()

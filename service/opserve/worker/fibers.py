@@ -18,7 +18,7 @@ T = TypeVar("T")
 Steps = Generator[object, None, T]
 
 
-class Task:
+class Fiber:
     steps: Steps[Answer] | None = None  # once it has begun
     seconds = 0.0  # how long it has run
     other_seconds = 0.0  # that other threads have spent on it
@@ -29,8 +29,8 @@ class Task:
     parts_sent = parts_read = 0
     awaits_reader = False  # so it takes no turns
     batch_key: Hashable = None  # while it may still join a batch
-    leader: "Task | None" = None  # the batch that it has joined
-    members: "list[Task] | None" = None  # if it is a batch
+    leader: "Fiber | None" = None  # the batch that it has joined
+    members: "list[Fiber] | None" = None  # if it is a batch
 
     def __init__(
         self,
