@@ -8,7 +8,8 @@ from opserve_kernels.compiler.tasks import Blocked, Tiled
 from opserve_kernels.dtypes import spec_of
 from opserve_kernels.execute import NEVER, Binding, InPlace
 from opserve_kernels.graph.lower import lower
-from tests.graphs.support import OPS, backend, flat, node, parsed
+from opserve_kernels.rows.proof import RowsMixError, row_digest
+from tests.graphs.support import OPS, backend, checked, flat, node, parsed
 
 ROWS, SIZE = 4096, 64
 _random = np.random.default_rng(0)
@@ -145,6 +146,19 @@ def test_what_follows_the_write_is_still_tiled_and_blocked():
     ]
     plan = Append("llvm", [*WRITE, *nodes], ["y"]).executable.plan
     assert {Blocked, Tiled} <= set(map(type, plan.tasks[plan.first_update :]))
+
+
+def test_calls_may_be_batched_only_if_each_writes_into_rows_of_its_own():
+    def digest(rows, axis, stacked, count=2):
+        inputs = {"x": np.zeros((rows, 5, 3)), "at": np.zeros(rows if axis == 0 else count, int)}
+        inputs["new"] = np.zeros((rows, count if axis else 5, 3))
+        nodes = [node("write_rows", "x at new", "y", axis=axis)]
+        return row_digest(*checked(nodes, inputs, ["y"]), stacked, rows)
+
+    assert digest(2, 1, ["x", "new"]) == digest(7, 1, ["x", "new"]) != digest(7, 1, ["x", "new"], 3)
+    for axis, stacked in ((0, ["x", "at", "new"]), (1, ["x", "at", "new"]), (1, ["new"])):
+        with pytest.raises(RowsMixError):
+            digest(2, axis, stacked)
 
 
 @pytest.mark.slow
