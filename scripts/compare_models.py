@@ -51,7 +51,7 @@ def compare(path: Path, backend: Backend) -> float:
     data, start = path.read_bytes(), time.process_time()
     definition, weights = read_model(data)
     op = model_op(path.stem, definition)
-    print(f"{path.stem}: {op.node_count} nodes, read in {time.process_time() - start:.2f} s")
+    print(f"{path.stem}: {op.stored.node_count} nodes, read in {time.process_time() - start:.2f} s")
     print(f"  patterns: {dict(patterns_in(definition))}")
     errors = []
     for inputs, wanted in zip(samples, expected, strict=True):

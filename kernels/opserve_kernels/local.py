@@ -13,10 +13,10 @@ from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import NUMPY_DTYPES, HostArray, Shape, spec_of
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.execute import execute
+from opserve_kernels.graph.lists import dtypes_in_op, kind_of_array
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ops.attrs import Attrs
-from opserve_kernels.ops.list_kinds import ListKind, kind_of_whole
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry, builtin_ops
 
@@ -170,8 +170,8 @@ def _as_arrays(op: Op, arrays: dict[str, Any]) -> dict[str, HostArray]:
             arrays[name] = array if usable else array.astype(array.dtype.newbyteorder("="))
     if untyped:
         typed = {n: spec_of(array).dtype for n, array in arrays.items() if n not in untyped}
-        kinds = {name: _kind_of(exact) for name, exact in untyped.items()}
-        for name, dtype in op.list_dtypes(kinds, typed).items():
+        kinds = {name: kind_of_array(exact) for name, exact in untyped.items()}
+        for name, dtype in dtypes_in_op(op, kinds, typed).items():
             arrays[name] = _from_list(name, arrays[name], untyped[name], dtype)
     return arrays
 
@@ -189,12 +189,6 @@ def _exact(values: Any) -> HostArray:
         return np.array(values)
     except ValueError:
         return np.array(None)
-
-
-def _kind_of(exact: HostArray) -> ListKind:
-    if exact.dtype.kind == "i":
-        return kind_of_whole(exact, int(exact.min(initial=0)), int(exact.max(initial=0)))
-    return "bool" if exact.dtype.kind == "b" else "float"
 
 
 def _from_list(name: str, values: Any, exact: HostArray, dtype: str) -> HostArray:

@@ -74,7 +74,7 @@ def _attrs_of(model: type[Attrs]) -> list[AttrInfo]:
 
 
 def describe(op: Op, ops: Registry) -> OpInfo:
-    summary, _, formula = op.description.partition("\n\n")
+    summary, _, formula = op.reference.description.partition("\n\n")
     inputs = [
         InputInfo(name=name, dtypes=list(declared.dtypes), optional=declared.optional)
         for name, declared in op.inputs.items()
@@ -105,7 +105,9 @@ def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
     if (key := snapshot.key_of(op.name)) is None:
         return info
     entry, version = snapshot.records[key], snapshot.versions[key]
-    weights = {n: WeightInfo(dtype=s.dtype, shape=list(s.shape)) for n, s in op.weights.items()}
+    weights = {
+        n: WeightInfo(dtype=s.dtype, shape=list(s.shape)) for n, s in op.stored.weights.items()
+    }
     if op.derived_from:
         alone: str | None = "gradients are not batched"
     else:

@@ -51,7 +51,7 @@ def test_each_op_has_a_typed_operation_whose_example_succeeds(server, document, 
     fields = content["schema"]["properties"]
     assert list(fields["inputs"]["properties"]) == list(op.inputs)
     assert set(fields["attrs"]["properties"]) == set(op.attrs.model_fields) - {"fix_seed"}
-    assert operation["description"] in " ".join(op.description.split())
+    assert operation["description"] in " ".join(op.reference.description.split())
     assert operation["description"]
     reply = call(server, document, "post", path).json()
     assert tuple(reply["outputs"]) == example_outputs(op)

@@ -78,7 +78,7 @@ def check_case(case, backend):
         for port, value in zip(model.graph.output, expected, strict=True):
             got, wanted = results[port.name], _as_array(value)
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), port.name
-            assert imported.op.output_dtypes[port.name] == wanted.dtype.name
+            assert imported.op.stored.output_dtypes[port.name] == wanted.dtype.name
             if is_random:  # the expected mask is from NumPy's generator
                 ratio = _as_array(given[1])
                 kept = got if got.dtype == bool else got != 0

@@ -39,8 +39,8 @@ def single_operators():
 def inputs_for(op, seed):
     """None if they would be large."""
     inputs, random = {}, np.random.default_rng(seed)
-    for name in sorted(op.inputs.keys() - op.weights.keys()):
-        declared = op.declared_shapes.get(name, (2, 2))
+    for name in sorted(op.inputs.keys() - op.stored.weights.keys()):
+        declared = op.stored.declared_shapes.get(name, (2, 2))
         spec = Spec(op.inputs[name].dtypes[0], [3 if isinstance(n, str) else n for n in declared])
         if Spec(spec.dtype, [n or 1 for n in spec.shape]).nbytes > MOST_BYTES:
             return None
@@ -60,7 +60,7 @@ def outcome_of(data, seed):
     except OpError as error:
         return "refused" if 10 < len(str(error).encode()) < 2000 else f"unclear: {error}"
     dtypes = {name: result.dtype.name for name, result in results.items()}
-    return "ran" if dtypes == imported.op.output_dtypes else f"not as described: {dtypes}"
+    return "ran" if dtypes == imported.op.stored.output_dtypes else f"not as described: {dtypes}"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_a_training_steps_executable_is_freed_with_no_search(name):
     op, given = imported.op, imported.weights | inputs
     attrs, specs = op.parse_attrs([]), {name: spec_of(array) for name, array in given.items()}
     node = Node("model", tuple(zip(given, given, strict=True)), ((op.outputs[0], "y"),), ())
-    graph = Graph((node,), tuple(f"{weight}@GRAD" for weight in op.weights), "y")
+    graph = Graph((node,), tuple(f"{weight}@GRAD" for weight in op.stored.weights), "y")
     executable = backend(name).compile(
         lower(builtin_ops().with_models([op]), graph, [attrs], specs)
     )

@@ -137,7 +137,7 @@ class _Judge:
             case = Case(
                 self.op.name, self.inputs, self.attrs, name, truth, working, self._run, dtype
             )
-            bound = _capped(self.op.bound(case), case, self.own[name])
+            bound = _capped(self.op.reference.bound(case), case, self.own[name])
             allowed = _allowed(case, bound, dtype, shift, tolerance)
             is_same |= _overflows_alike(got, truth, allowed, self.own[name])
             if not tolerance.strict:

@@ -18,7 +18,7 @@ from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
 from opserve_kernels.ops.interior import UPDATED, nested_name
-from opserve_kernels.ops.record import Op
+from opserve_kernels.ops.record import Op, Reference, Stored
 from opserve_kernels.ops.registry import Registry
 
 # Lowering this many inputs or outputs takes about as long as lowering a node.
@@ -35,7 +35,7 @@ class Composite(NamedTuple):
 
 def node_count(ops: Registry, graph: Graph) -> int:
     """The number of nodes, including those inside stored ops, counted without expanding them."""
-    return sum([ops[node.op].node_count for node in graph.nodes])
+    return sum([ops[node.op].stored.node_count for node in graph.nodes])
 
 
 def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
@@ -60,20 +60,23 @@ def graph_op(name: str, ops: Registry, parts: Composite) -> Op:
     count = len(graph.nodes)
     return Op(
         name=name,
-        description=f"A stored graph of {count} node{'s' * (count != 1)}.",
         inputs=inputs,
         outputs=tuple(parts.outputs),
         attrs=ModelAttrs if is_random else Attrs,
-        example={},
         lowering=lowering,
-        bound=bounds.one_term,
-        # The steps of a backward pass have no gradients of their own.
-        gradient_bound=bounds.slope if graph.backward is None else None,
         mixes_dtypes=True,
-        weights=parts.weights,
-        node_count=_expanded_size(ops, graph, tensors),
-        output_dtypes={output: dtypes[value] for output, value in parts.outputs.items()},
-        interior=interior,
+        reference=Reference(
+            description=f"A stored graph of {count} node{'s' * (count != 1)}.",
+            bound=bounds.one_term,
+            # The steps of a backward pass have no gradients of their own.
+            gradient_bound=bounds.slope if graph.backward is None else None,
+        ),
+        stored=Stored(
+            weights=parts.weights,
+            node_count=_expanded_size(ops, graph, tensors),
+            output_dtypes={output: dtypes[value] for output, value in parts.outputs.items()},
+            interior=interior,
+        ),
     )
 
 
@@ -142,7 +145,7 @@ class _InnerLowering(GraphLowering):
         return declared
 
     def _given_from_outside(self, op: Op) -> dict[str, Tensor]:
-        names = ((port, nested_name(op.name, port)) for port in op.interior.slots)
+        names = ((port, nested_name(op.name, port)) for port in op.stored.interior.slots)
         return {port: self._held[name] for port, name in names if name in self._held}
 
     def _gradients_of(

@@ -126,9 +126,11 @@ class Gradients:
             steps = self._builder.steps[forward.steps]
             with self._enter(index):
                 return derive(self._builder, steps, flows, forward.inputs)
-        return explicit_gradients(
-            label, rule, forward, given, lambda *call: self._lower(index, *call, "the gradient of ")
-        )
+
+        def lower(op: Op, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return self._lower(index, op, inputs, "the gradient of ")
+
+        return explicit_gradients(label, rule, forward, given, lower)
 
     def _total(self, name: str) -> Tensor | NoRule:
         """A value's gradient. Rounded once, since a bfloat16 sum of ones would stop at 256."""

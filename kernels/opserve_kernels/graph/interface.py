@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from opserve_kernels.dtypes import EVERY_DTYPE, FLOATS, Spec
 from opserve_kernels.errors import OpError, quote
+from opserve_kernels.graph.lists import usual_float
 from opserve_kernels.graph.model import GRAD_SUFFIX, Graph
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.record import Input, Op
@@ -46,12 +47,6 @@ def check_names(graph: Graph, given: Sequence[str]) -> None:
         use("outputs", name)
 
 
-def float_dtype_of(weights: Mapping[str, Spec]) -> str | None:
-    """The dtype for plain float lists. It is the weights', if they all share an unusual one."""
-    floats = {spec.dtype for spec in weights.values() if spec.dtype in FLOATS}
-    return floats.pop() if len(floats) == 1 and floats != {"float32"} else None
-
-
 def inputs_of(
     ops: Registry, graph: Graph, arguments: Sequence[str], weights: Mapping[str, Spec]
 ) -> dict[str, Input]:
@@ -60,7 +55,7 @@ def inputs_of(
     for node in graph.nodes:
         for port, value in node.inputs:
             readers[value].append(ops[node.op].input(port))
-    inputs, shared = {}, float_dtype_of(weights)
+    inputs, shared = {}, usual_float(weights.values())
     for name in (*arguments, *weights):
         first, *rest = readers[name] or [Input(EVERY_DTYPE, optional=False)]
         dtypes = tuple(d for d in first.dtypes if all(d in other.dtypes for other in rest))
@@ -89,7 +84,7 @@ def output_dtypes(
         op = ops[node.op]
         data = (dtype_of(value) for port, value in node.inputs if op.input(port).is_float)
         usual = getattr(own, "dtype", None) or next(data, "float32")
-        fixed = op.output_dtypes or (_fixed_dtypes(op) if op.example else {})
+        fixed = op.stored.output_dtypes or (_fixed_dtypes(op) if op.reference.example else {})
         for port, value in node.outputs:
             dtypes[value] = usual if op.derived_from else fixed.get(port, usual)
     return {value: dtype_of(value) for value in graph.wanted}

@@ -61,7 +61,9 @@ class GraphLowering:
         results = {name: self._value("outputs", name) for name in graph.wanted}
         if not graph.wants_all:
             return results
-        updates = {port + UPDATED for port in self._registry[graph.nodes[0].op].interior.running}
+        updates = {
+            port + UPDATED for port in self._registry[graph.nodes[0].op].stored.interior.running
+        }
         return {name: t for name, t in self._forward[0].outputs.items() if name not in updates}
 
     def _input(self, name: str, spec: Spec) -> Tensor:

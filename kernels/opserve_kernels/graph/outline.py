@@ -32,9 +32,9 @@ _KINDS: dict[str, Kind] = {
 
 def running_in(op: Op, node: Node, attrs: Attrs) -> Iterator[tuple[str, str]]:
     """The statistics that a node updates: each one's name in its op, and in the graph."""
-    if op.interior.running and not op.derived_from and not getattr(attrs, "is_test", False):
+    if op.stored.interior.running and not op.derived_from and not getattr(attrs, "is_test", False):
         bound = dict(node.inputs)
-        yield from ((p, bound.get(p, nested_name(node.op, p))) for p in op.interior.running)
+        yield from ((p, bound.get(p, nested_name(node.op, p))) for p in op.stored.interior.running)
 
 
 def graph_interior(
@@ -51,7 +51,7 @@ def graph_interior(
         always_bound[node.op] = always_bound.get(node.op, ports) & ports
     for node in {node.op: node for node in graph.nodes}.values():
         bound, owner = always_bound[node.op], node.op.partition("@")[0]
-        for port, slot in ops[node.op].interior.slots.items():
+        for port, slot in ops[node.op].stored.interior.slots.items():
             if port not in bound and slot.follows not in bound:
                 follows = slot.follows and nested_name(node.op, slot.follows)
                 nested = slot._replace(owner=slot.owner or owner, follows=follows)
@@ -72,7 +72,7 @@ def outline_of(
     dtypes = [getattr(own, "dtype", None) for own in attrs]
     for node, dtype in zip(graph.nodes, dtypes, strict=True):
         op, inputs = ops[node.op], dict(node.inputs)
-        if op.interior.outline and op.gradient_bound:
+        if op.stored.interior.outline and op.reference.gradient_bound:
             parts.append(Nested(op, inputs, dict(node.outputs)))
             continue
         kind = _KINDS.get(op.name, "other") if dtype in (None, *FLOATS) else "opaque"

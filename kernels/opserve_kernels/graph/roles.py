@@ -89,7 +89,7 @@ class Roles:
 
         for part in outline.parts:
             if isinstance(part, Nested):
-                interior, name = part.op.interior, part.op.name.partition("@")[0]
+                interior, name = part.op.stored.interior, part.op.name.partition("@")[0]
                 assert interior.outline
                 outer = ((port, nested_name(part.op.name, port)) for port in interior.slots)
                 inputs = {port: given[value] for port, value in outer if value in given}

@@ -15,6 +15,7 @@ import numpy as np
 
 from opserve_kernels.dtypes import FLOATS, MAX_RANK, Shape, Spec
 from opserve_kernels.errors import OpError
+from opserve_kernels.graph.lists import dtype_at
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.ir.tensor import check_indexable
 from opserve_kernels.ops.record import Op
@@ -66,14 +67,14 @@ class _Search:
     def __init__(self, op: Op) -> None:
         self._op = op
         self._attrs = op.parse_attrs(())
-        self._work = _WORK + _WORK_PER_NODE * op.node_count
-        self._weight_sizes = [size for spec in op.weights.values() for size in spec.shape]
+        self._work = _WORK + _WORK_PER_NODE * op.stored.node_count
+        self._weight_sizes = [size for spec in op.stored.weights.values() for size in spec.shape]
 
     def run(self) -> Specs | None:
         """Depth first. A change is kept if lowering then fails later, or at another check."""
         op = self._op
         start = {
-            name: Spec(declared.usual_dtype, _filled(op.declared_shapes.get(name, "rc"), 2))
+            name: Spec(declared.usual_dtype, _filled(op.stored.declared_shapes.get(name, "rc"), 2))
             for name, declared in op.inputs.items()
             if not declared.optional
         }
@@ -90,7 +91,7 @@ class _Search:
         return None
 
     def _refusal(self, specs: Specs) -> _Refusal | None:
-        probe, given = _Probe(), {**self._op.weights, **specs}
+        probe, given = _Probe(), {**self._op.stored.weights, **specs}
         try:
             for name, spec in specs.items():
                 check_indexable(name, spec.shape)
@@ -106,7 +107,7 @@ class _Search:
 
     def _changes(self, specs: Specs, refusal: str) -> Iterator[Specs]:
         """Other inputs to try, with the likeliest first."""
-        op, declared = self._op, self._op.declared_shapes
+        op, declared = self._op, self._op.stored.declared_shapes
         cause = refusal.rpartition("expected")[2]
         quoted = [list(map(_size_in, text.split(", "))) for text in _QUOTED_SHAPE.findall(cause)]
         patterns = [pattern for pattern in quoted if len(pattern) <= MAX_RANK]
@@ -167,7 +168,9 @@ def _of_gradient(forward: Op) -> Specs | None:
     if (specs := sample_specs(forward)) is None:
         return None
     probe, output = _Probe(), forward.outputs[0]
-    given = {name: probe.tensor(*spec) for name, spec in {**forward.weights, **specs}.items()}
+    given = {
+        name: probe.tensor(*spec) for name, spec in {**forward.stored.weights, **specs}.items()
+    }
     return specs | {
         f"{output}_grad": forward.lower(probe, forward.parse_attrs(()), given)[output].spec
     }
@@ -185,7 +188,7 @@ def example_inputs(op: Op) -> Mapping[str, Any]:
     # Even an empty tensor takes a list for each element of its leading axes.
     items = sum(math.prod(size or 1 for size in spec.shape) for spec in specs.values())
     if items <= _LISTED_ELEMENTS and all(
-        all(shape) and dtype == op.default_dtype(name, {}, "bool" if dtype == "bool" else "flags")
+        all(shape) and dtype == dtype_at(op, name, {}, "bool" if dtype == "bool" else "flags")
         for name, (dtype, shape) in specs.items()
     ):
         return {n: np.full(s.shape, _example_value(n, s.dtype)).tolist() for n, s in specs.items()}

@@ -17,17 +17,18 @@ def with_stored_weights(model: Op, home: str) -> Op:
     `home` says where the weights are stored. The code that runs the program gets it back from
     `weight_named`.
     """
-    keys = {name: f"{_MARK}{home}{_MARK}{name}" for name in model.weights}
+    keys = {name: f"{_MARK}{home}{_MARK}{name}" for name in model.stored.weights}
 
     def lowering(builder: AnyBuilder, attrs: Attrs, /, **given: Tensor) -> Any:
         for name, key in keys.items():
             if name not in given:
-                given[name] = builder.weight(key, model.weights[name])
+                given[name] = builder.weight(key, model.stored.weights[name])
         return model.lowering(builder, attrs, **given)
 
-    slots = model.interior.slots.items()
+    slots = model.stored.interior.slots.items()
     housed = {port: slot if slot.owner else slot._replace(home=home) for port, slot in slots}
-    return replace(model, lowering=lowering, interior=model.interior._replace(slots=housed))
+    stored = model.stored._replace(interior=model.stored.interior._replace(slots=housed))
+    return replace(model, lowering=lowering, stored=stored)
 
 
 def weight_named(program_input: str) -> tuple[str, str] | None:

@@ -16,7 +16,7 @@ from opserve_kernels.onnx.simplify import is_random, simplify
 from opserve_kernels.onnx.wire import parse
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
 from opserve_kernels.ops.bounds import Bound, Case
-from opserve_kernels.ops.record import Input, Op
+from opserve_kernels.ops.record import Input, Op, Reference, Stored
 
 _KEPT_FORMS = 2  # of a model, each for the calls that replace the same constants
 
@@ -59,23 +59,26 @@ def model_op(name: str, definition: bytes) -> Op:
     bound = functools.partial(_bound, model.node_count)
     return Op(
         name=name,
-        description=f"An ONNX model of {model.node_count} nodes.\n\n"
-        f"It is in opset {model.opset}. Each of its {len(model.weights)} weights is an optional "
-        "input, which takes the stored one's place.",
         inputs={
             port: Input((model.dtypes[port],), optional=port not in required)
             for port in (*model.inputs, *model.defaulted, *model.weights)
         },
         outputs=tuple(original.outputs),
         attrs=ModelAttrs if has_modes else Attrs,
-        example={},
         lowering=lowering,
-        bound=bound,
-        gradient_bound=bound,
         mixes_dtypes=True,
-        weights=model.weights,
-        node_count=max(1, model.node_count),
-        declared_shapes=model.shapes,
-        output_dtypes={port: model.dtypes[port] for port in original.outputs},
-        interior=interior,
+        reference=Reference(
+            description=f"An ONNX model of {model.node_count} nodes.\n\n"
+            f"It is in opset {model.opset}. Each of its {len(model.weights)} weights is an "
+            "optional input, which takes the stored one's place.",
+            bound=bound,
+            gradient_bound=bound,
+        ),
+        stored=Stored(
+            weights=model.weights,
+            node_count=max(1, model.node_count),
+            declared_shapes=model.shapes,
+            output_dtypes={port: model.dtypes[port] for port in original.outputs},
+            interior=interior,
+        ),
     )

@@ -8,7 +8,7 @@ from opserve_kernels.ir.gradients import derive
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.ops.attrs import Attrs
 from opserve_kernels.ops.bounds import BoundRule
-from opserve_kernels.ops.record import Input, Op
+from opserve_kernels.ops.record import Input, Op, Reference
 from opserve_kernels.ops.shapes import expect_shape
 
 
@@ -35,12 +35,15 @@ def gradient_op(forward: Op, bound: BoundRule) -> Op:
     return replace(
         forward,
         name=f"{forward.name}_grad",
-        description=f"The gradients of {forward.name}.\n\n"
-        f"There is one for each float input that is given. `{output}_grad` has {output}'s shape.",
         inputs={**inputs, f"{output}_grad": Input(FLOATS, optional=False)},
         outputs=tuple(f"{name}_grad" for name, declared in inputs.items() if declared.is_float),
         lowering=lowering,
-        bound=bound,
-        gradient_bound=None,
         derived_from=forward,
+        reference=Reference(
+            description=f"The gradients of {forward.name}.\n\n"
+            f"There is one for each float input that is given. "
+            f"`{output}_grad` has {output}'s shape.",
+            bound=bound,
+            example=forward.reference.example,
+        ),
     )

@@ -21,7 +21,7 @@ from opserve_kernels.ops import running_error
 from opserve_kernels.ops.attrs import Attrs, Real
 from opserve_kernels.ops.bounds import BoundRule
 from opserve_kernels.ops.recipe import Recipe, recipe_of
-from opserve_kernels.ops.record import Input, Op
+from opserve_kernels.ops.record import Input, Op, Reference
 from opserve_kernels.ops.shapes import broadcast_shape
 
 Function = Callable[..., Value]
@@ -121,12 +121,14 @@ def op_of(
     gradient_bound = gradient_bound or functools.partial(running_error.of_gradient, recipe)
     return Op(
         name=recipe.name,
-        description=recipe.description,
         inputs=dict.fromkeys(recipe.inputs, Input(dtypes, optional=False)),
         outputs=("out",),
         attrs=_attrs_model(recipe),
-        example=example | {name: 1 for name, default in recipe.attrs if default is None},
         lowering=lowering,
-        bound=bound or functools.partial(running_error.of_result, recipe),
-        gradient_bound=None if gives else gradient_bound,
+        reference=Reference(
+            description=recipe.description,
+            example=example | {name: 1 for name, default in recipe.attrs if default is None},
+            bound=bound or functools.partial(running_error.of_result, recipe),
+            gradient_bound=None if gives else gradient_bound,
+        ),
     )

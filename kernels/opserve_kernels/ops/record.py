@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
@@ -16,7 +16,6 @@ from opserve_kernels.ir.tensor import Tensor, check_indexable
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs, RandomAttrs
 from opserve_kernels.ops.bounds import BoundRule
 from opserve_kernels.ops.interior import NO_INTERIOR, UPDATED, Interior
-from opserve_kernels.ops.list_kinds import ListKind
 
 Lowering = Callable[..., Tensor | tuple[Tensor, ...] | dict[str, Tensor]]
 
@@ -53,39 +52,58 @@ class Input(NamedTuple):
         return self.dtypes[0] in FLOATS
 
 
+class Reference(NamedTuple):
+    """What the manual says of an op, and what `opserve check` holds a port of it to."""
+
+    description: str
+    bound: BoundRule
+    gradient_bound: BoundRule | None = None  # if given, the op's gradient is derived
+    example: Mapping[str, Any] = {}  # the inputs and attributes of a call that succeeds
+
+
+class Stored(NamedTuple):
+    """What only an op that is made from a file or a graph has."""
+
+    # Each is also an optional input, which whoever runs the op must fill.
+    weights: Mapping[str, Spec] = {}
+    node_count: int = 1  # how many nodes it counts as
+    # What its file says of its inputs' and outputs' shapes. A free size is given by its name.
+    declared_shapes: Mapping[str, tuple[int | str, ...]] = {}
+    output_dtypes: Mapping[str, str] = {}
+    interior: Interior = NO_INTERIOR  # its slots are further optional inputs
+
+
+_BUILT_IN = Stored()
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """An op's gradient is the op named `<name>_grad`. That op's inputs are matched by name to the
     forward inputs, the forward outputs and `<output>_grad`, and its outputs are `<input>_grad`."""
 
     name: str
-    description: str
     inputs: Mapping[str, Input]
     outputs: tuple[str, ...]
     attrs: type[Attrs]
-    example: Mapping[str, Any]  # the inputs and attributes of a call that succeeds
     lowering: Lowering
-    bound: BoundRule
-    gradient_bound: BoundRule | None = None  # if given, the op's gradient is derived
+    reference: Reference
+    stored: Stored = _BUILT_IN
+    derived_from: "Op | None" = None
     mixes_dtypes: bool = False
     reads_lists_exactly: bool = False
     is_variadic: bool = False  # after x0 and x1 it takes x2, x3 and so on
-    derived_from: "Op | None" = None
-    # A model's weights. Each is also an optional input, which whoever runs the model must fill.
-    weights: Mapping[str, Spec] = field(default_factory=dict)
-    node_count: int = 1  # how many nodes it counts as
-    # What a model's file says of its inputs' and outputs' shapes. A free size is given by its name.
-    declared_shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
-    output_dtypes: Mapping[str, str] = field(default_factory=dict)
-    interior: Interior = NO_INTERIOR  # a stored op's. Its slots are further optional inputs.
 
     @functools.cached_property
     def example_attrs(self) -> Mapping[str, Any]:
-        return {name: value for name, value in self.example.items() if name not in self.inputs}
+        return {
+            name: value for name, value in self.reference.example.items() if name not in self.inputs
+        }
 
     @functools.cached_property
     def example_inputs(self) -> Mapping[str, Any]:
-        given = {name: value for name, value in self.example.items() if name in self.inputs}
+        given = {
+            name: value for name, value in self.reference.example.items() if name in self.inputs
+        }
         if (forward := self.derived_from) and given:
             result = forward.lower_example(given)[forward.outputs[0]]
             given[f"{forward.outputs[0]}_grad"] = np.ones(result.shape, int).tolist()
@@ -103,7 +121,7 @@ class Op:
         """Look up an input, by a name that `input_name` returned."""
         if declared := self.inputs.get(name):
             return declared
-        slot = self.interior.slots.get(name)
+        slot = self.stored.interior.slots.get(name)
         return Input((slot.spec.dtype,), True, slot.spec.dtype) if slot else self.inputs["x1"]
 
     def input_names(self, spellings: Iterable[str]) -> dict[str, str]:
@@ -126,12 +144,17 @@ class Op:
         return {name: given[name] for name in (*numbered, *self.inputs) if name in given} | given
 
     def input_name(self, spelling: str) -> str:
-        if spelling in self.interior.slots or (self.is_variadic and _NUMBERED.fullmatch(spelling)):
+        if spelling in self.stored.interior.slots or (
+            self.is_variadic and _NUMBERED.fullmatch(spelling)
+        ):
             return spelling
         return _resolve("input", spelling, self.inputs)
 
     def output_name(self, spelling: str) -> str:
-        if spelling.endswith(UPDATED) and spelling.removesuffix(UPDATED) in self.interior.running:
+        if (
+            spelling.endswith(UPDATED)
+            and spelling.removesuffix(UPDATED) in self.stored.interior.running
+        ):
             return spelling
         stem = spelling.removesuffix("_grad")
         if (
@@ -152,40 +175,6 @@ class Op:
             if isinstance(attrs, ModelAttrs) or not self.name.endswith("_grad"):
                 return attrs.with_drawn_seed()
         return attrs
-
-    def default_dtype(self, name: str, typed: Mapping[str, str], kind: ListKind = "float") -> str:
-        """The dtype of an input that came as a bare list, given the other inputs' dtypes. A list
-        that would be misread gets a dtype that the op refuses."""
-        declared = self.input(name)
-        takes_bool, takes_int = "bool" in declared.dtypes, "int64" in declared.dtypes
-        if not declared.is_float:
-            if kind == "bool" and takes_int and not declared.list_dtype:
-                return "bool"  # as indices, a mask would pick rows 0 and 1
-            return declared.usual_dtype
-        if self.reads_lists_exactly:
-            return {"bool": "bool", "float": "float64"}.get(kind, "int64")
-        if kind == "bool" and takes_bool:
-            return "bool"
-        if kind == "flags" and takes_bool and not takes_int:
-            return "int64"  # as floats, a tokenizer's mask would be added to attention's logits
-        shared = (
-            dtype
-            for other, dtype in typed.items()
-            if self.input(other).is_float and dtype in declared.dtypes
-        )
-        is_exact = kind == "long" and takes_int
-        return declared.list_dtype or next(shared, "int64" if is_exact else declared.usual_dtype)
-
-    def list_dtypes(
-        self, kinds: Mapping[str, ListKind], typed: Mapping[str, str]
-    ) -> dict[str, str]:
-        """The dtypes of all of a call's plain lists. Those that hold data all get the same one."""
-        data = {name: kind for name, kind in kinds.items() if self.input(name).is_float}
-        if "long" in data.values() and not self.reads_lists_exactly:
-            shared: ListKind = "float" if "float" in data.values() else "long"
-            whole = (n for n in data if "int64" in self.input(n).dtypes and data[n] != "bool")
-            kinds = {**kinds, **dict.fromkeys(whole, shared)}
-        return {name: self.default_dtype(name, typed, kind) for name, kind in kinds.items()}
 
     def lower(
         self, builder: AnyBuilder, attrs: Attrs, inputs: Mapping[str, Tensor]
@@ -251,17 +240,19 @@ def op(
         optional = {"x0": False, "x1": True} if is_variadic else optional
         return Op(
             name=function.__name__.removesuffix("_"),
-            description=inspect.getdoc(function) or "",
             inputs={n: Input((dtypes or {}).get(n, FLOATS), flag) for n, flag in optional.items()},
             outputs=outputs,
             attrs=get_type_hints(function)["attrs"],
-            example=example,
             lowering=function,
-            bound=bound,
-            gradient_bound=gradient_bound,
             mixes_dtypes=mixes_dtypes,
             reads_lists_exactly=reads_lists_exactly,
             is_variadic=is_variadic,
+            reference=Reference(
+                description=inspect.getdoc(function) or "",
+                example=example,
+                bound=bound,
+                gradient_bound=gradient_bound,
+            ),
         )
 
     return record

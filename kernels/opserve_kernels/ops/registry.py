@@ -19,8 +19,10 @@ class Registry(Mapping[str, Op]):
     def __init__(self, records: Iterable[Op]) -> None:
         self._ops = {op.name: op for op in records}
         for op in list(self._ops.values()):
-            if op.gradient_bound:
-                self._ops.setdefault(f"{op.name}_grad", gradient_op(op, op.gradient_bound))
+            if op.reference.gradient_bound:
+                self._ops.setdefault(
+                    f"{op.name}_grad", gradient_op(op, op.reference.gradient_bound)
+                )
         self._fixed = self._ops
         self._models: dict[str, Op] = {}
         self._derived: dict[str, Op] = {}  # the models' gradient ops, once they are asked for
@@ -45,8 +47,8 @@ class Registry(Mapping[str, Op]):
     def gradient_of(self, name: str) -> Op | None:
         if (model := self._models.get(name)) is None:
             return self._fixed.get(f"{name}_grad")
-        if model.gradient_bound and name not in self._derived:
-            self._derived[name] = gradient_op(model, model.gradient_bound)
+        if model.reference.gradient_bound and name not in self._derived:
+            self._derived[name] = gradient_op(model, model.reference.gradient_bound)
         return self._derived.get(name)
 
     def __getitem__(self, name: str) -> Op:

@@ -17,8 +17,8 @@ _reasons: WeakKeyDictionary[Op, str | None] = WeakKeyDictionary()
 
 def may_have_rows(op: Op, port: str) -> bool:
     """A weight has none, and nor has an input whose first size the model fixes."""
-    first_axis = op.declared_shapes.get(port, ("",))[:1]
-    return port not in op.weights and any(isinstance(size, str) for size in first_axis)
+    first_axis = op.stored.declared_shapes.get(port, ("",))[:1]
+    return port not in op.stored.weights and any(isinstance(size, str) for size in first_axis)
 
 
 def why_alone(ops: Registry, op: Op) -> str | None:
@@ -34,7 +34,7 @@ def _find_reason(ops: Registry, op: Op, sample: dict[str, Spec]) -> str | None:
     if not stacked:
         return "no input has a first axis whose size may vary"
     # A graph does not say which of its arguments have rows, and one may be a table or a factor.
-    doubtful = [name for name in stacked if name not in op.declared_shapes][-_MOST_GUESSES:]
+    doubtful = [name for name in stacked if name not in op.stored.declared_shapes][-_MOST_GUESSES:]
     guesses = filter(None, ([name for name in stacked if name != left] for left in doubtful))
     reason = _why_not(ops, op, sample, stacked)
     return reason if reason and all(_why_not(ops, op, sample, each) for each in guesses) else None

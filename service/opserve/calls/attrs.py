@@ -4,8 +4,6 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opserve.schema.nodes import if_seed_is_drawn
-from opserve_kernels.graph.model import Graph
 from opserve_kernels.ops.attrs import Attrs, RandomAttrs
 
 
@@ -15,14 +13,14 @@ class UsedAttrs(NamedTuple):
     lack_offsets: list[int]  # the random nodes that take the request's offset
 
     @classmethod
-    def of(cls, graph: Graph, attrs: Sequence[Attrs]) -> "UsedAttrs":
+    def of(cls, attrs: Sequence[Attrs]) -> "UsedAttrs":
         by_node, drawn = [], {}
         shared: dict[int, dict[str, Any]] = {}
         for index, each in enumerate(attrs):
             if (values := shared.get(id(each))) is None:
                 values = shared[id(each)] = each.as_used()
-                if random := if_seed_is_drawn(graph.nodes[index].op, each):
-                    drawn[index] = random
+                if isinstance(each, RandomAttrs) and each.has_drawn_seed:
+                    drawn[index] = each
             by_node.append(values)
         lacking = [n for n, a in enumerate(attrs) if isinstance(a, RandomAttrs) and not a.offset]
         return cls(by_node, drawn, lacking)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from opserve.caller import Caller
 from opserve.calls.attrs import UsedAttrs
-from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.batching import rows_of
 from opserve.calls.call import Call, check_node_count
 from opserve.calls.stored import uses_of
@@ -23,6 +22,7 @@ from opserve_kernels.cache import Cache
 from opserve_kernels.dtypes import Spec, spec_of
 from opserve_kernels.errors import quote
 from opserve_kernels.graph.composite import node_count
+from opserve_kernels.graph.lists import dtypes_in_graph
 
 # Longer graphs are handled on a thread, or they would block the event loop for milliseconds.
 LONG_GRAPH = 128
@@ -137,10 +137,13 @@ class Preparer:
                 specs[name] = spec_of(tensor)
         if bare:
             typed = {name: spec.dtype for name, spec in specs.items()}
-            for name, dtype in bare_dtypes(call.snapshot.ops, call.graph, bare, typed).items():
+            numbers = {name: each.values for name, each in bare.items()}
+            for name, dtype in dtypes_in_graph(
+                call.snapshot.ops, call.graph, numbers, typed
+            ).items():
                 specs[name] = Spec(dtype, bare[name].shape)
         graph = call.graph._replace(replaces=_replacements(call, refs)) if call.keep else call.graph
-        attrs = UsedAttrs.of(call.graph, call.attrs)
+        attrs = UsedAttrs.of(call.attrs)
         attrs = attrs.with_offset(call.offset) if call.offset else attrs
         packed = pack_structure(graph, specs, uses), attrs.pickled()
         limit = int(self._settings.max_result_bytes)

@@ -25,8 +25,8 @@ def uses_of(call: Call) -> tuple[Uses, dict[str, Spec]]:
             name = snapshot.resolve(tensor.op)
             if name not in snapshot.ops:
                 raise invalid(f"{label(value)}: {unknown_name('op', name, snapshot.ops)}")
-            key, known = snapshot.key_of(name), snapshot.ops[name].weights
-            slot = snapshot.ops[name].interior.slots.get(tensor.name)
+            key, known = snapshot.key_of(name), snapshot.ops[name].stored.weights
+            slot = snapshot.ops[name].stored.interior.slots.get(tensor.name)
             if slot and slot.stored:  # it may be a nested op's, or a copy of another
                 weights[value], specs[value] = (slot.home, slot.stored), slot.spec
                 continue

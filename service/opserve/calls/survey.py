@@ -77,7 +77,9 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
     graph = Graph(tuple(node for node, _ in parsed), ())
     check_node_count(node_count(snapshot.ops, graph), max_nodes)
     reached = [*map(snapshot.find, fields.ops), *(snapshot.ops[node.op] for node in graph.nodes)]
-    check_node_count(sum(len(op.interior.slots) for op in reached) // _FLOATS_PER_NODE, max_nodes)
+    check_node_count(
+        sum(len(op.stored.interior.slots) for op in reached) // _FLOATS_PER_NODE, max_nodes
+    )
     outputs = {"loss": fields.backward} if fields.backward else {}
     own = {n: Slot(Spec(t.dtype, tuple(t.shape)), n, None) for n, t in fields.tensors.items()}
     roles = Roles(outline_of(snapshot.ops, graph, [attrs for _, attrs in parsed], outputs), own)
@@ -112,8 +114,8 @@ def survey(snapshot: Snapshot, fields: SurveyFields, max_nodes: int) -> Survey:
             return {}
         versions = [version, *(inner for _, inner in version.inner)]
         fingerprints = {str(each.folder): each.fingerprint for each in versions}
-        found, running = {}, set(op.interior.running)
-        for port, slot in op.interior.slots.items():
+        found, running = {}, set(op.stored.interior.running)
+        for port, slot in op.stored.interior.slots.items():
             key = slot.owner or spelling.partition("@")[0], slot.home, slot.name
             tied_to, transposed = ties.get(key, (None, False))
             found[port] = HeldFloat(

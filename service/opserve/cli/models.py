@@ -10,10 +10,10 @@ from opserve_client._onnx_files import read_onnx
 from opserve_client.wire.message import Array
 from opserve_kernels.dtypes import Spec
 from opserve_kernels.errors import OpError
-from opserve_kernels.graph.interface import float_dtype_of
+from opserve_kernels.graph.lists import usual_float
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
-from opserve_kernels.ops.record import Input, Op
+from opserve_kernels.ops.record import Input, Op, Reference, Stored
 
 
 def is_file(word: str, url: str | None) -> bool:
@@ -41,21 +41,24 @@ def from_description(spelling: str, description: Mapping[str, Any]) -> Op:
         raise CommandError(f"{spelling}: the service has this op from a plug-in; add its --plugin")
     info = StoredOpInfo.model_validate(description)
     weights = {name: Spec(w.dtype, tuple(w.shape)) for name, w in info.weights.items()}
-    inputs, shared = {}, float_dtype_of(weights)
+    inputs, shared = {}, usual_float(weights.values())
     for given in info.inputs:
         dtype = weights[given.name].dtype if given.name in weights else shared
         list_dtype = dtype if dtype in given.dtypes else None
         inputs[given.name] = Input(tuple(given.dtypes), given.optional, list_dtype)
     return Op(
         name=spelling,
-        description=info.summary,
         inputs=inputs,
         outputs=tuple(info.outputs),
         attrs=ModelAttrs if info.attrs else Attrs,
-        example={},
         lowering=_only_in_its_service,
-        bound=bounds.one_term,
-        weights=weights,
+        reference=Reference(
+            description=info.summary,
+            bound=bounds.one_term,
+        ),
+        stored=Stored(
+            weights=weights,
+        ),
     )
 
 

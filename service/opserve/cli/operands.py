@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.calls.bare_lists import kind_of
 from opserve.cli import inline, plugin_flag
 from opserve.cli.files import READABLE, TensorFile
 from opserve.problems import CommandError
 from opserve_client.wire.message import DTYPES, FLOATS, Array, BareList, WireError
 from opserve_kernels.dtypes import SHORT_NAMES, spec_of
 from opserve_kernels.errors import OpError, quote, unknown_name
+from opserve_kernels.graph.lists import dtypes_in_op, kind_of
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph
 from opserve_kernels.ops.attrs import Attrs, RandomAttrs
@@ -41,7 +41,11 @@ class Operands(NamedTuple):
     def outputs(self) -> list[str]:
         """All that the op gives for these inputs, which for a derived gradient op may vary."""
         if self.op.derived_from is None:
-            unused = self.op.weights.keys() - self.inputs if self.op.name.endswith("_grad") else ()
+            unused = (
+                self.op.stored.weights.keys() - self.inputs
+                if self.op.name.endswith("_grad")
+                else ()
+            )
             return [name for name in self.op.outputs if name.removesuffix("_grad") not in unused]
         graph = Graph.of_op(self.op.name, self.inputs, None, self.attrs.structure())
         specs = {name: spec_of(array) for name, array in self.inputs.items()}
@@ -188,8 +192,8 @@ def _typed(op: Op, given: dict[str, Array | BareList], dtype: str | None) -> dic
         arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     typed = {name: array.dtype.name for name, array in arrays.items()}
     lists = {name: numbers for name, numbers in given.items() if isinstance(numbers, BareList)}
-    kinds = {name: kind_of(numbers) for name, numbers in lists.items()}
-    for name, usual in op.list_dtypes(kinds, typed).items():
+    kinds = {name: kind_of(numbers.values) for name, numbers in lists.items()}
+    for name, usual in dtypes_in_op(op, kinds, typed).items():
         chosen = _holds_floats(op, name, is_bool=kinds[name] == "bool") and dtype
         arrays[name] = inline.to_array(name, lists[name], chosen or usual)
     return {name: arrays[name] for name in op.input_names(arrays)}

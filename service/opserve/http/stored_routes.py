@@ -104,8 +104,8 @@ async def fetch_weights(service: Service, exchange: Exchange, caller: Caller) ->
     op = snapshot.find(_name(exchange))
     exchange.op, exchange.stored = plain_name(op.name), snapshot.label(op.name)
     arena.is_recycled = False
-    names = op.weights if fields.names is None else fields.names
-    if missing := [name for name in names if name not in op.weights]:
+    names = op.stored.weights if fields.names is None else fields.names
+    if missing := [name for name in names if name not in op.stored.weights]:
         raise ProblemError("not_found", f"it has no weight {quote(missing[0])}")
     refs = {name: Ref(name, _name(exchange)) for name in names}
     call = copy_call(snapshot, refs, Computing.parse([("timeout", fields.timeout)]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opserve.schema.envelopes import NodeFields, check_label, check_name
 from opserve_kernels.errors import OpError, quote
 from opserve_kernels.graph.model import Node, node_label
-from opserve_kernels.ops.attrs import Attrs, ModelAttrs, RandomAttrs
+from opserve_kernels.ops.attrs import Attrs, RandomAttrs
 from opserve_kernels.ops.registry import Registry
 
 
@@ -20,17 +20,6 @@ class _Form(NamedTuple):
     attrs: Attrs
     structure: Hashable
     random: RandomAttrs | None  # the attributes, if each such node needs a new seed
-
-
-def if_seed_is_drawn(op: str, attrs: Attrs) -> RandomAttrs | None:
-    """The attributes, if the service must choose a random seed for this node.
-
-    A gradient op accepts `fix_seed` as its forward op does, but never gets a new seed. A stored op
-    gets one even if its name ends in `_grad`.
-    """
-    if not (attrs.has_drawn_seed and isinstance(attrs, RandomAttrs)):
-        return None
-    return attrs if isinstance(attrs, ModelAttrs) or not op.endswith("_grad") else None
 
 
 def parse_nodes(ops: Registry, given: Sequence[Any]) -> tuple[tuple[Node, ...], list[Attrs]]:
@@ -85,5 +74,5 @@ def _parse_form(ops: Registry, index: int, node: object) -> _Form:
             raise OpError(f"outputs: expected each once, got {quote(list(fields.outputs))}")
     except OpError as error:
         raise OpError(f"{label}: {error}") from None
-    random = if_seed_is_drawn(op.name, attrs)
+    random = attrs if isinstance(attrs, RandomAttrs) and attrs.has_drawn_seed else None
     return _Form(op.name, [*inputs.items()], [*outputs.items()], attrs, attrs.structure(), random)

@@ -111,7 +111,7 @@ class Change:
             if version.depth > MAX_DEPTH:
                 expected = f"expected stored ops nested at most {MAX_DEPTH} deep"
                 raise invalid(f"nodes: {expected}, got {version.depth}")
-            if (count := version.op.node_count) > (most := self._settings.max_nodes):
+            if (count := version.op.stored.node_count) > (most := self._settings.max_nodes):
                 raise too_large("nodes", most, "nodes", "max-nodes", count)
             return shelf.change(lambda now: self._put(shelf, now, version, inner, source, base))
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from opserve.caller import Caller
-from opserve.calls.bare_lists import bare_dtypes
 from opserve.calls.call import check_tensor_names, copy_call, names_in, parse_graph
 from opserve.calls.dispatch import Dispatcher
 from opserve.offload import run_work
@@ -26,6 +25,7 @@ from opserve_client.wire import lists
 from opserve_client.wire.message import Array, BareList, Ref, Tensor, label
 from opserve_kernels.dtypes import spec_of
 from opserve_kernels.errors import quote
+from opserve_kernels.graph.lists import dtypes_in_graph
 from opserve_kernels.graph.model import Graph
 
 _DEFINING = {"arguments", "outputs", "backward"}
@@ -154,7 +154,8 @@ def _as_arrays(
     snapshot: Snapshot, graph: Graph, tensors: Mapping[str, Tensor], change: Change
 ) -> dict[str, Array]:
     bare = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, BareList)}
-    dtypes = bare_dtypes(snapshot.ops, graph, bare, {})
+    numbers = {name: each.values for name, each in bare.items()}
+    dtypes = dtypes_in_graph(snapshot.ops, graph, numbers, {})
     return {
         name: lists.to_array(label(name), tensor, dtypes[name], change.arena)
         if isinstance(tensor, BareList)

@@ -59,7 +59,7 @@ def _convert(order: ReaderOrder) -> str | None:
     digest = hashlib.sha256(data).hexdigest() if order.path else None
     definition, weights = read_model(data)
     del data
-    if (count := model_op(order.name, definition).node_count) > order.max_nodes:
+    if (count := model_op(order.name, definition).stored.node_count) > order.max_nodes:
         raise too_large("nodes", order.max_nodes, "nodes", "max-nodes", count)
     nbytes = len(definition) + sum(array.nbytes for array in weights.values())
     check_size(order.name, nbytes, order.max_bytes)

@@ -49,7 +49,7 @@ class V2Model(NamedTuple):
         )
 
     def _shape(self, name: str) -> list[int]:
-        declared = self.op.declared_shapes.get(name, [-1])
+        declared = self.op.stored.declared_shapes.get(name, [-1])
         return [size if isinstance(size, int) else -1 for size in declared]
 
     def _inputs(self) -> dict[str, str]:
@@ -63,7 +63,7 @@ class V2Model(NamedTuple):
             floats = {n: t for n, t in self._inputs().items() if f"{n}_grad" in self.op.outputs}
             return {f"{name}_grad": datatype for name, datatype in floats.items()}
         if self.dtype is None:
-            return {name: V2_NAMES[dtype] for name, dtype in self.op.output_dtypes.items()}
+            return {name: V2_NAMES[dtype] for name, dtype in self.op.stored.output_dtypes.items()}
         if self.op.derived_from:  # its example may leave out an input, and so that one's gradient
             return dict.fromkeys(self.op.outputs, V2_NAMES[self.dtype])
         results = example_program(self.op, self.dtype).results
