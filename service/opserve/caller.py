@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.pool.partials import PartialsReader
 from opserve.teams import Team
 
@@ -10,5 +10,5 @@ from opserve.teams import Team
 class Caller(NamedTuple):
     team: Team
     request_id: str
-    arena: Arena
+    lease: Lease
     read_kernels: PartialsReader | None = None  # is given each line of a profile as it comes

@@ -94,34 +94,34 @@ class SharedMemory:
     def inflight(self) -> int:
         return self._bytes.used
 
-    def charge(self, arena: "Arena", nbytes: int) -> None:
+    def charge(self, lease: "Lease", nbytes: int) -> None:
         with self._lock:
-            if arena.holders == 0:
+            if lease.holders == 0:
                 raise ProblemError("deadline_exceeded", "the call has ended")
             if nbytes > 0:
-                self._check_room(arena, nbytes)
-            arena.charged += nbytes
-            self._bytes.add(arena.owner, nbytes)
+                self._check_room(lease, nbytes)
+            lease.charged += nbytes
+            self._bytes.add(lease.owner, nbytes)
 
-    def _check_room(self, arena: "Arena", nbytes: int) -> None:
-        own, for_large_calls = arena.charged + nbytes, self.call_limit
+    def _check_room(self, lease: "Lease", nbytes: int) -> None:
+        own, for_large_calls = lease.charged + nbytes, self.call_limit
         if own > for_large_calls:
             raise too_large(
                 "memory", for_large_calls, "bytes for one call", "max-inflight-bytes", own
             )
         is_crowded_out = own > SMALL_CALL and self.inflight + nbytes > for_large_calls
-        if is_crowded_out or nbytes > self._bytes.room_for(arena.owner):
-            others = self.inflight - arena.charged
+        if is_crowded_out or nbytes > self._bytes.room_for(lease.owner):
+            others = self.inflight - lease.charged
             raise ProblemError(
                 "overloaded",
                 f"other calls hold {others} of the {self.budget} bytes that may be in "
                 f"flight (--max-inflight-bytes), and this one needs {own}; try again shortly",
             )
 
-    def lend(self, arena: "Arena", nbytes: int) -> Buffer:
+    def lend(self, lease: "Lease", nbytes: int) -> Buffer:
         size = _size_class(nbytes)
         with self._lock:
-            if not self._lent.room_for(arena.owner):
+            if not self._lent.room_for(lease.owner):
                 raise ProblemError(
                     "overloaded",
                     f"calls hold {self._lent.used} shared buffers, which is all that the limit on "
@@ -132,8 +132,8 @@ class SharedMemory:
                 del self._idle[buffer]
             else:
                 buffer = self._new_buffer(size)
-            self._lent.add(arena.owner, 1)
-            bisect.insort(arena.buffers, buffer, key=_ADDRESS)
+            self._lent.add(lease.owner, 1)
+            bisect.insort(lease.buffers, buffer, key=_ADDRESS)
             return buffer
 
     def _new_buffer(self, size: int) -> Buffer:
@@ -150,18 +150,18 @@ class SharedMemory:
         self.mapped += size
         return buffer
 
-    def take_back(self, arena: "Arena") -> None:
+    def take_back(self, lease: "Lease") -> None:
         now = time.monotonic()
         with self._lock:
-            self._bytes.add(arena.owner, -arena.charged)
-            self._lent.add(arena.owner, -len(arena.buffers))
-            for buffer in arena.buffers:
+            self._bytes.add(lease.owner, -lease.charged)
+            self._lent.add(lease.owner, -len(lease.buffers))
+            for buffer in lease.buffers:
                 buffer.idle_since = now
-                if arena.is_recycled:
+                if lease.is_recycled:
                     self._idle[buffer] = self._idle_by_size[buffer.size][buffer] = None
                 else:
                     self._close(buffer)
-            arena.buffers = []
+            lease.buffers = []
             while len(self._idle) > MAX_IDLE_BUFFERS:
                 self._close_longest_idle()
 
@@ -184,7 +184,7 @@ class SharedMemory:
         self.on_close(buffer.number)
 
 
-class Arena(Memory):
+class Lease(Memory):
     """One call's memory, which is reference counted.
 
     The handler holds it until the reply has been sent, a decoding thread until it ends, and a
@@ -246,7 +246,7 @@ class Arena(Memory):
         return None
 
     def share(self, array: Array) -> Place:
-        """The location of `array` for a worker. It is copied into this arena if it lies outside."""
+        """The location of `array` for a worker. It is copied into this lease if it lies outside."""
         if place := self._locate(array):
             return place
         buffer, offset, view = self.take(array.nbytes)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from opserve.memory import SMALLEST_BUFFER, Arena, SharedMemory
+from opserve.memory import SMALLEST_BUFFER, Lease, SharedMemory
 from opserve.offload import run_work
 from opserve.pool.handle import WINDOW, WorkerHandle
 from opserve.pool.ticket import Placement, Ticket
@@ -57,34 +57,34 @@ def test_withdrawing_tickets_searches_no_queue_and_keeps_the_order(monkeypatch):
 
 
 def test_a_calls_buffers_grow_slowly_with_its_tensors_and_each_is_found(shared):
-    arena = Arena(shared)
-    blocks = [arena.take(33 << 10) for _ in range(300)]
-    arrays = [arena.empty("uint8", (33 << 10,)) for _ in range(100)]
-    assert len(arena.buffers) < 20
-    charged, places = arena.charged, {arena.share(array)[:2] for array in arrays}
-    assert arena.charged == charged  # so none was copied
+    lease = Lease(shared)
+    blocks = [lease.take(33 << 10) for _ in range(300)]
+    arrays = [lease.empty("uint8", (33 << 10,)) for _ in range(100)]
+    assert len(lease.buffers) < 20
+    charged, places = lease.charged, {lease.share(array)[:2] for array in arrays}
+    assert lease.charged == charged  # so none was copied
     assert len(places | {block[:2] for block in blocks}) == 400
-    arena.release()
+    lease.release()
 
 
 def test_a_burst_of_calls_leaves_few_idle_buffers(shared):
-    arenas = [Arena(shared) for _ in range(300)]
-    for arena in arenas:
-        arena.take(1)
-    for arena in arenas:
-        arena.release()
+    leases = [Lease(shared) for _ in range(300)]
+    for lease in leases:
+        lease.take(1)
+    for lease in leases:
+        lease.release()
     assert shared.mapped == 256 * SMALLEST_BUFFER
 
 
 def test_a_short_bodys_objects_count_against_the_budget(shared):
-    arena = Arena(shared)
-    json_codec.decode(memoryview(b'{"a": [%s0]}' % (b"[]," * 20_000)), "inputs", arena)
+    lease = Lease(shared)
+    json_codec.decode(memoryview(b'{"a": [%s0]}' % (b"[]," * 20_000)), "inputs", lease)
     assert shared.inflight > 20_000 * 56
-    arena.release()
+    lease.release()
 
 
 def test_one_keys_decoding_does_not_queue_behind_anothers(shared):
-    busy, other, may_end = Arena(shared), Arena(shared), threading.Event()
+    busy, other, may_end = Lease(shared), Lease(shared), threading.Event()
     busy.owner, other.owner = "busy", "other"
 
     async def main():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opserve.memory import Arena, SharedMemory
+from opserve.memory import Lease, SharedMemory
 from opserve.settings import Settings
 from opserve_client.wire import json_codec, json_text
 from opserve_client.wire.message import Memory, WireError
@@ -116,8 +116,8 @@ def test_the_largest_graph_is_within_the_caps():
     names = list(map(str, range(32_768)))
     inputs = {name: {"dtype": "float32", "shape": [1] * 8, "data": "AAAAAA=="} for name in names}
     graph = {"nodes": [node] * 65_536, "outputs": names, "keep": dict.fromkeys(names, "a")}
-    arena = Arena(SharedMemory(Settings(max_inflight_bytes="1GiB")))
-    assert decode(json.dumps({**graph, "inputs": inputs}), arena).fields == graph
+    lease = Lease(SharedMemory(Settings(max_inflight_bytes="1GiB")))
+    assert decode(json.dumps({**graph, "inputs": inputs}), lease).fields == graph
 
 
 TEXT = st.text('a"\\,:[]{} é\n😀', max_size=12)

@@ -138,7 +138,7 @@ class Dispatcher:
                 if (drawn := len(prepared.attrs.drawn)) or call.offset != prepared.offset:
                     is_long = drawn + len(prepared.attrs.lack_offsets) > LONG_GRAPH
                     draw = functools.partial(prepared.redrawn, call.offset)
-                    prepared = await run_work(caller.arena, draw, is_long=is_long)
+                    prepared = await run_work(caller.lease, draw, is_long=is_long)
                 return Ready(prepared, call.inputs)
             call = await call.decode()
         placement = space.placement if space else Placement(call.options.device)
@@ -147,15 +147,15 @@ class Dispatcher:
     async def _submit(
         self, ready: Ready, device: str, space: OpenWorkspace | None, caller: Caller
     ) -> Result:
-        (prepared, inputs, check), arena, outputs, data = ready, caller.arena, {}, {}
+        (prepared, inputs, check), lease, outputs, data = ready, caller.lease, {}, {}
         for value, (nbytes, size, dtype) in prepared.sizes.items():
-            buffer, at, data[value] = arena.take(nbytes)
+            buffer, at, data[value] = lease.take(nbytes)
             outputs[value] = buffer, at, size, dtype
         job = prepared.job._replace(visit=space.visit) if space else prepared.job
         if read := caller.read_kernels:
             job = job._replace(reports_kernels=True)
         placement = space.placement if space else Placement(device)
-        ticket = Ticket(job, placement, caller.team.name, arena, inputs, outputs, prepared.cost)
+        ticket = Ticket(job, placement, caller.team.name, lease, inputs, outputs, prepared.cost)
         ticket.follows = check
         return Result(
             prepared, inputs, data, await self._pool.run(ticket, caller.request_id, read), space

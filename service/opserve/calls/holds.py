@@ -9,7 +9,7 @@ from opserve.calls.call import Call
 from opserve.calls.deadlines import Deadline
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
-from opserve.protocol.jobs import Survey
+from opserve.protocol.jobs import ListWorkspaces
 from opserve.store.records import Entry, Hold, Ledger, seal
 from opserve.store.store import Store, disk_errors
 from opserve.workspaces.registry import WorkspaceRegistry
@@ -55,7 +55,7 @@ class Holds:
         opened = self._workspaces.open(workspace, caller, None, is_change=False)
         async with Deadline(call.options.timeout), opened as space:
             await space.refresh()  # which shows that it exists
-            await self._store.change(lambda shelf: shelf.change(decide), caller.arena)
+            await self._store.change(lambda shelf: shelf.change(decide), caller.lease)
 
     async def release_if_gone(self, workspaces: Collection[str]) -> None:
         """Let go of what these held, if they no longer exist. If this fails, a sweep does it."""
@@ -78,7 +78,7 @@ class Holds:
         """A workspace has files from its start, unless the disk was full or there is no folder."""
         if missing := await self._not_on_disk(workspaces):
             self._pool.check_reachable()
-            for _, found in await self._pool.ask_every_worker(Survey(None)):
+            for _, found in await self._pool.ask_every_worker(ListWorkspaces(None)):
                 missing.difference_update(listed.identity.id for listed in found)
         return await self._not_on_disk(missing)
 

@@ -8,7 +8,7 @@ from opserve.calls.attrs import UsedAttrs
 from opserve.calls.batching import rows_of
 from opserve.calls.call import Call, check_node_count
 from opserve.calls.stored import uses_of
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.offload import run_work
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Placement, Ticket
@@ -86,12 +86,12 @@ class Preparer:
         check_reply: CheckReply,
     ) -> Ready:
         """Check a call. `check_reply` may refuse outputs."""
-        stored, arena = (workspace and workspace.tensors) or {}, caller.arena
+        stored, lease = (workspace and workspace.tensors) or {}, caller.lease
         numbers = sum([len(t.values) for t in call.tensors.values() if isinstance(t, BareList)])
         size = len(call.attrs) + len(call.tensors) + len(call.outputs)
         is_long = size > LONG_GRAPH or numbers > LONG_LIST
         specs, attrs, job = await run_work(
-            arena, lambda: self._outline(call, stored), is_long=is_long
+            lease, lambda: self._outline(call, stored), is_long=is_long
         )
         check = None
         if (checked := self._checked.get(job.structure)) is None:
@@ -112,15 +112,15 @@ class Preparer:
             prepared = Prepared(
                 run, attrs, outputs, replied, sizes, kept, cost, layout, call.offset
             )
-            return Ready(prepared, _share_inputs(call, specs, arena), check)
+            return Ready(prepared, _share_inputs(call, specs, lease), check)
 
-        return await run_work(arena, finish, is_long=is_long)
+        return await run_work(lease, finish, is_long=is_long)
 
     async def describe(
         self, call: Call, stored: Mapping[str, Spec], placement: Placement, caller: Caller
     ) -> dict[str, Spec]:
         """For a dry run: the dtype and shape of each value, if the call passes its checks."""
-        outline = await run_work(caller.arena, lambda: self._outline(call, stored), is_long=True)
+        outline = await run_work(caller.lease, lambda: self._outline(call, stored), is_long=True)
         checked, _ = await self._check(call, outline.job, placement, caller, is_long=True)
         _check_condition(call, checked.results)
         return checked.results
@@ -162,8 +162,8 @@ class Preparer:
             is_long or len(call.attrs) > LONG_TO_LOWER or bool(call.snapshot.versions),
             int(settings.max_result_bytes),
             settings.max_flops,
-            caller.arena.limit,
-            caller.arena.charged,
+            caller.lease.limit,
+            caller.lease.charged,
         )
         cost = LEAST_COST + nodes * SECONDS_TO_LOWER
         ticket = Ticket(check, placement, caller.team.name, cost=cost)
@@ -202,10 +202,10 @@ def _replacements(call: Call, refs: Mapping[str, str]) -> tuple[tuple[str, str],
     )
 
 
-def _share_inputs(call: Call, specs: Mapping[str, Spec], arena: Arena) -> dict[str, Place]:
+def _share_inputs(call: Call, specs: Mapping[str, Spec], lease: Lease) -> dict[str, Place]:
     return {
-        name: arena.share(
-            lists.to_array(label(name), tensor, specs[name].dtype, arena)
+        name: lease.share(
+            lists.to_array(label(name), tensor, specs[name].dtype, lease)
             if isinstance(tensor, BareList)
             else tensor
         )

@@ -50,7 +50,7 @@ class RemoteWorker(WorkerHandle):
         return super().load + self._busy_seconds + recency
 
     def window_for(self, ticket: Ticket) -> int:
-        return _LARGE_WINDOW if ticket.arena and ticket.arena.charged > SMALL_CALL else WINDOW
+        return _LARGE_WINDOW if ticket.lease and ticket.lease.charged > SMALL_CALL else WINDOW
 
     def transmit(self, ticket: Ticket) -> None:
         assert self.channel is not None

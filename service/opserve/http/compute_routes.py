@@ -58,34 +58,34 @@ async def _answer_in_events(service: Service, caller: Caller, read: Reader, even
 async def _answer(service: Service, exchange: Exchange, caller: Caller, read: Reader) -> Reply:
     sent = formats.request_format(exchange.header(b"content-type"))
     wanted = JSON if caller.read_kernels else formats.reply_format(exchange.header(b"accept"), sent)
-    arrival = Arrival.of(exchange, await read_body(exchange, caller.arena), sent, wanted)
-    arena, body = caller.arena, arrival.body.view
+    arrival = Arrival.of(exchange, await read_body(exchange, caller.lease), sent, wanted)
+    lease, body = caller.lease, arrival.body.view
     repeat = service.repeats.get(arrival.key)
     if repeat and repeat.needs:
         snapshot = await service.store.latest(caller.team)
         repeat.is_stale |= snapshot.number != repeat.snapshot_number
         if not repeat.is_stale:
-            service.store.use(arena, repeat.needs)
+            service.store.use(lease, repeat.needs)
             exchange.stored = repeat.stored
     if repeat is None or repeat.is_stale:
         request, call = await read(service, exchange, caller, body, sent)
         encoding = call.options.encoding
         as_lists = encoding == "list" if encoding else request.all_lists
-        replier = formats.Replier(wanted, request.layout, as_lists, arena)
+        replier = formats.Replier(wanted, request.layout, as_lists, lease)
         if call.is_dry_run:
             specs = await service.dispatcher.describe(call, caller)
             values = {name: {"dtype": s.dtype, "shape": s.shape} for name, s in specs.items()}
             return await replier.encode({}, {"values": values}, exchange)
         result = await service.compute(call, exchange, caller, replier.check)
-        service.repeats.remember(arrival, request, call, result, arena, as_lists=as_lists)
+        service.repeats.remember(arrival, request, call, result, lease, as_lists=as_lists)
         return await replier.encode(result.outputs, _reply_fields(exchange, result), exchange)
 
     async def decode_afresh() -> Call:
         repeat.is_stale = True
         return (await read(service, exchange, caller, body, sent))[1]
 
-    replier = formats.Replier(wanted, "whole", repeat.as_lists, arena)
-    known = repeat.call(arrival, arena, decode_afresh)
+    replier = formats.Replier(wanted, "whole", repeat.as_lists, lease)
+    known = repeat.call(arrival, lease, decode_afresh)
     if repeat.as_lists:  # the memory for lists is reserved for each request
         replier.check(known.prepared.specs)
     result = await service.compute(known, exchange, caller, replier.check)
@@ -133,12 +133,12 @@ async def _read_op(
     service: Service, exchange: Exchange, caller: Caller, body: memoryview, sent: str
 ) -> tuple[Message, Call]:
     name, query = exchange.scope["path_params"]["name"], Query.of(exchange)
-    arena = caller.arena
-    snapshot = await service.store.pin(arena, [name], caller.team)
+    lease = caller.lease
+    snapshot = await service.store.pin(lease, [name], caller.team)
     required = query.unbound_inputs(snapshot.find(name))
-    message = await formats.decode(body, sent, arena, query.columns(required))
+    message = await formats.decode(body, sent, lease, query.columns(required))
     if others_named := names_in(message.tensors):
-        snapshot = await service.store.pin(arena, [name, *others_named], caller.team)
+        snapshot = await service.store.pin(lease, [name, *others_named], caller.team)
     attrs = [pair for pair in query.pairs if pair[0] not in OpFields.model_fields]
     others = [pair for pair in query.pairs if pair[0] in OpFields.model_fields]
     fields = OpFields.parse([*given_fields(message.fields), *others])
@@ -153,8 +153,8 @@ async def _read_op(
 async def _read_graph(
     service: Service, exchange: Exchange, caller: Caller, body: memoryview, sent: str
 ) -> tuple[Message, Call]:
-    arena, query = caller.arena, Query.of(exchange)
-    message = await formats.decode(body, sent, arena, query.columns())
+    lease, query = caller.lease, Query.of(exchange)
+    message = await formats.decode(body, sent, lease, query.columns())
     if message.layout != "whole":
         raise invalid(
             "body: expected the whole layout for a graph, with its nodes under the schema metadata "
@@ -163,10 +163,10 @@ async def _read_graph(
     fields = GraphFields.parse([*given_fields(message.fields), *query.pairs])
     tensors = query.bind(message.tensors)
     is_long = len(fields.nodes) + len(message.tensors) > LONG_GRAPH
-    names = await run_work(arena, lambda: names_in(tensors, fields.nodes), is_long=is_long)
-    snapshot = await service.store.pin(arena, names, caller.team)
+    names = await run_work(lease, lambda: names_in(tensors, fields.nodes), is_long=is_long)
+    snapshot = await service.store.pin(lease, names, caller.team)
     build = functools.partial(graph_call, snapshot, tensors, fields, service.settings.max_nodes)
-    call = await run_work(arena, build, is_long=is_long)
+    call = await run_work(lease, build, is_long=is_long)
     await service.holds.add(call, names, caller)
     return message, call
 

@@ -28,7 +28,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from opserve.http.pace import Pace, Wait
 from opserve.http.request_ids import new_request_id
 from opserve.http.unread import UnreadReplies
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.problems import MEDIA_TYPE, ProblemError
 
 SCOPE_KEY = "opserve.connection"
@@ -107,7 +107,7 @@ class Connection(HttpToolsProtocol):
         self._head = b""  # a reply's headers, held to go in one packet with the body
         self._handler: asyncio.Task[None] | None = None
         self._active: RequestResponseCycle | None = None
-        self._arena: Arena | None = None  # of the call in progress
+        self._lease: Lease | None = None  # of the call in progress
         self._phase = "head"  # what is awaited from the client: "head", "body" or "nothing"
         self._is_discarding = False  # no more requests will be read
         self._unparsed = _NOTHING  # bytes that follow the waiting pipelined requests
@@ -138,12 +138,12 @@ class Connection(HttpToolsProtocol):
         self.unread.remove(self.transport)
         super().resume_writing()
 
-    def begin_call(self, arena: Arena) -> None:
-        self._arena = arena
+    def begin_call(self, lease: Lease) -> None:
+        self._lease = lease
         self._spare.pop(self, None)
 
     def end_call(self) -> None:
-        self._arena = None
+        self._lease = None
         if self in self.connections:
             self._spare[self] = None
 
@@ -287,7 +287,7 @@ class Connection(HttpToolsProtocol):
             return
         if length > COPIED_BYTES:
             self.transport.writelines([head, *pieces])
-            uncounted = length - (self._arena.charged if self._arena else 0)
+            uncounted = length - (self._lease.charged if self._lease else 0)
             if uncounted > COPIED_BYTES and self.flow.write_paused:
                 self.unread.add(self.transport, uncounted)
         elif length or head:
@@ -358,7 +358,7 @@ class Connection(HttpToolsProtocol):
 
         The more memory a call holds, the faster its client must be.
         """
-        held = self._arena.charged if self._arena else 0
+        held = self._lease.charged if self._lease else 0
         return max(1, held * self.client_timeout / self.transfer_timeout)
 
     def _wait(self) -> Wait | None:

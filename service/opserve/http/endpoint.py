@@ -14,7 +14,7 @@ from opserve.calls.prepare import CheckReply, Preparer
 from opserve.http.events import Events, EventWriter
 from opserve.http.exchange import Exchange, Reply
 from opserve.http.repeats import Repeats
-from opserve.memory import Arena, SharedMemory
+from opserve.memory import Lease, SharedMemory
 from opserve.owners import Owners
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
@@ -96,10 +96,10 @@ class Endpoint:
         service, exchange = self.service, Exchange.of(scope)
         exchange.route, owner = self.path, exchange.team.owner
         service.admit(owner)
-        arena = Arena(service.memory, owner)
-        exchange.connection.begin_call(arena)
+        lease = Lease(service.memory, owner)
+        exchange.connection.begin_call(lease)
         try:
-            caller = Caller(exchange.team, exchange.request_id, arena)
+            caller = Caller(exchange.team, exchange.request_id, lease)
             reply = await self.handler(service, exchange, caller)
             if isinstance(reply, Reply):
                 await exchange.send_reply(send, reply)
@@ -109,7 +109,7 @@ class Endpoint:
         finally:
             exchange.connection.end_call()
             service.calls.add(owner, -1)
-            arena.release()
+            lease.release()
 
 
 def route(service: Service, method: str, path: str, handler: Handler) -> Route:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from opserve.http.exchange import Exchange, Reply
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.offload import run_work
 from opserve.problems import ProblemError
 from opserve_client.wire import arrow_decode, arrow_encode, json_codec, lists
@@ -71,10 +71,10 @@ class _TooLongError(Exception):
 class _BriefMemory(Memory):
     """Memory for decoding on the event loop. It raises if the body expands, to move to a thread."""
 
-    def __init__(self, arena: Arena) -> None:
-        self.max_body_bytes, self.max_list_items = arena.max_body_bytes, arena.max_list_items
-        self.max_field_values = arena.max_field_values
-        self._arena = arena
+    def __init__(self, lease: Lease) -> None:
+        self.max_body_bytes, self.max_list_items = lease.max_body_bytes, lease.max_list_items
+        self.max_field_values = lease.max_field_values
+        self._lease = lease
         self._left = 16 * LONG_BODY
 
     def _spend(self, nbytes: int) -> None:
@@ -84,15 +84,15 @@ class _BriefMemory(Memory):
 
     def reserve(self, nbytes: int) -> None:
         self._spend(nbytes)
-        self._arena.reserve(nbytes)
+        self._lease.reserve(nbytes)
 
     def allocate(self, nbytes: int) -> Array:
         self._spend(nbytes)
-        return self._arena.allocate(nbytes)
+        return self._lease.allocate(nbytes)
 
 
 async def decode(
-    body: memoryview, media_type: str, arena: Arena, columns: Collection[str] | None = None
+    body: memoryview, media_type: str, lease: Lease, columns: Collection[str] | None = None
 ) -> Message:
     def decoded(memory: Memory) -> Message:
         if media_type == JSON:
@@ -102,30 +102,30 @@ async def decode(
     is_arrow = media_type != JSON
     if len(body) <= LONG_BODY or (is_arrow and columns is None and arrow_decode.is_known(body)):
         try:
-            return decoded(_BriefMemory(arena))
+            return decoded(_BriefMemory(lease))
         except _TooLongError:
             pass
-    return await run_work(arena, lambda: decoded(arena), is_long=True)
+    return await run_work(lease, lambda: decoded(lease), is_long=True)
 
 
-def reserve_for_lists(specs: Collection[Spec], arena: Arena) -> None:
-    arena.check_list_items("outputs", sum(lists.list_items(spec.shape) for spec in specs))
+def reserve_for_lists(specs: Collection[Spec], lease: Lease) -> None:
+    lease.check_list_items("outputs", sum(lists.list_items(spec.shape) for spec in specs))
     nested = (math.prod(s.shape[: depth + 1]) for s in specs for depth in range(len(s.shape)))
-    arena.reserve(sum(nested) * _BYTES_PER_ITEM)
+    lease.reserve(sum(nested) * _BYTES_PER_ITEM)
 
 
 class Replier(NamedTuple):
     media_type: str
     layout: Layout
     as_lists: bool
-    arena: Arena
+    lease: Lease
 
     def check(self, specs: Mapping[str, Spec]) -> None:
         """Refuse outputs that cannot be sent, while the request has still changed nothing."""
         if self.media_type != JSON:
             arrow_encode.check_fits({name: spec.shape for name, spec in specs.items()}, self.layout)
         elif self.as_lists:
-            reserve_for_lists(list(specs.values()), self.arena)
+            reserve_for_lists(list(specs.values()), self.lease)
 
     async def encode(
         self, outputs: Mapping[str, Array], fields: Mapping[str, Any], exchange: Exchange
@@ -141,7 +141,7 @@ class Replier(NamedTuple):
             work = functools.partial(
                 arrow_encode.encode, outputs, fields, "outputs", self.layout, as_file=as_file
             )
-        body = await run_work(self.arena, work, is_long=is_long)
+        body = await run_work(self.lease, work, is_long=is_long)
         return Reply(body, self.media_type, headers=server_timing(exchange))
 
 

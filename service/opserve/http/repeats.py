@@ -13,7 +13,7 @@ from opserve.calls.dispatch import KnownCall, Result
 from opserve.calls.prepare import Prepared
 from opserve.calls.stored import needs_of
 from opserve.http.exchange import Exchange
-from opserve.memory import Arena, Block
+from opserve.memory import Block, Lease
 from opserve.protocol.link import Place
 from opserve.schema.envelopes import Computing
 from opserve_client.wire import arrow_decode
@@ -81,7 +81,7 @@ class _Inputs(NamedTuple):
     constants: bytearray
 
     @classmethod
-    def of(cls, places: Mapping[str, Place], arrival: Arrival, arena: Arena) -> "_Inputs | None":
+    def of(cls, places: Mapping[str, Place], arrival: Arrival, lease: Lease) -> "_Inputs | None":
         """Locate the inputs, or return None if too much of their data lies outside the body."""
         found, body = cls([], [], bytearray()), arrival.body
         room = MAX_CONSTANT_BYTES if arrival.may_hold_constants else 0
@@ -94,15 +94,15 @@ class _Inputs(NamedTuple):
                 return None
             found.in_constants.append((name, len(found.constants), size, dtype))
             if size:
-                view = next(buffer.view for buffer in arena.buffers if buffer.number == number)
+                view = next(buffer.view for buffer in lease.buffers if buffer.number == number)
                 found.constants.extend(bytes(view[at : at + nbytes]) + bytes(-nbytes % 8))
         return found
 
-    def places(self, body: Block, arena: Arena) -> dict[str, Place]:
+    def places(self, body: Block, lease: Lease) -> dict[str, Place]:
         buffer, start, _ = body
         places = {name: (buffer, start + at, size, dtype) for name, at, size, dtype in self.in_body}
         if self.in_constants:
-            buffer, start, view = arena.take(len(self.constants))
+            buffer, start, view = lease.take(len(self.constants))
             view[:] = self.constants
             for name, at, size, dtype in self.in_constants:
                 places[name] = buffer, start + at, size, dtype
@@ -126,13 +126,13 @@ class Repeat:
         self._options = Computing.model_construct(**common)
 
     def call(
-        self, arrival: Arrival, arena: Arena, decode: Callable[[], Awaitable[Call]]
+        self, arrival: Arrival, lease: Lease, decode: Callable[[], Awaitable[Call]]
     ) -> KnownCall:
         options = self._options
         if (version := arrival.counters.get("if_version")) is not None:
             options = options.model_copy(update={"if_version": version})
         offset = arrival.counters.get("offset", self._prepared.offset)
-        inputs = self._inputs.places(arrival.body, arena)
+        inputs = self._inputs.places(arrival.body, lease)
         return KnownCall(self._prepared, inputs, options, decode, offset)
 
 
@@ -147,7 +147,7 @@ class Repeats(Cache[Repeat]):
         request: Message,
         call: Call,
         result: Result,
-        arena: Arena,
+        lease: Lease,
         *,
         as_lists: bool,
     ) -> None:
@@ -163,7 +163,7 @@ class Repeats(Cache[Repeat]):
         is_described = len(description) == len(view) or arrow_decode.is_known(view)
         if not (is_described and arrival.counters.keys().isdisjoint(request.fields)):
             return
-        if (inputs := _Inputs.of(result.inputs, arrival, arena)) is None:
+        if (inputs := _Inputs.of(result.inputs, arrival, lease)) is None:
             return
         prepared, job = result.prepared, result.prepared.job
         tensors = len(result.inputs) + len(job.refs) + len(job.keep) + len(prepared.specs)

@@ -49,14 +49,14 @@ def _declared_format(content_type: str) -> str | None:
 
 
 async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    change, arena = Change(service.store, _name(exchange), caller.team, caller.arena), caller.arena
+    change, lease = Change(service.store, _name(exchange), caller.team, caller.lease), caller.lease
     sent, query = _declared_format(exchange.header(b"content-type")), Query.of(exchange)
     known = [*StoredGraphFields.model_fields, "base"]
     if unknown := [name for name, _ in query.pairs if name not in known]:
         raise invalid(f"unknown parameter {quote(unknown[0])}; expected one of {', '.join(known)}")
     await change.check_can_put()
-    arena.is_recycled = False  # recycled buffers would hold a second copy of the weights
-    body = await read_body(exchange, arena)
+    lease.is_recycled = False  # recycled buffers would hold a second copy of the weights
+    body = await read_body(exchange, lease)
     sent = sent or (JSON if _JSON_START.match(body.view) else ONNX)
     if any(name == "base" for name, _ in query.pairs):
         if len(body.view):
@@ -69,17 +69,17 @@ async def put_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
         async with Deadline(options.timeout):
             snapshot = await service.onnx_readers.put(change, body)
     else:
-        message = await formats.decode(body.view, sent, arena, query.columns())
+        message = await formats.decode(body.view, sent, lease, query.columns())
         if message.layout != "whole":
             raise invalid("body: expected the whole layout for a graph, got a table of rows")
         given = [*given_fields(message.fields), *query.pairs]
-        fields = await run_work(arena, lambda: StoredGraphFields.parse(given), is_long=True)
+        fields = await run_work(lease, lambda: StoredGraphFields.parse(given), is_long=True)
         change.options = fields
         async with Deadline(fields.timeout):
             tensors = query.bind(message.tensors)
             snapshot = await service.graph_writer.put(change, tensors, fields, caller)
     exchange.op, exchange.stored = change.name, snapshot.label(change.name)
-    return await run_work(arena, lambda: _description(snapshot, change), is_long=True)
+    return await run_work(lease, lambda: _description(snapshot, change), is_long=True)
 
 
 def _description(snapshot: Snapshot, change: Change) -> Reply:
@@ -90,7 +90,7 @@ def _description(snapshot: Snapshot, change: Change) -> Reply:
 
 
 async def delete_op(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    change = Change(service.store, _name(exchange), caller.team, caller.arena)
+    change = Change(service.store, _name(exchange), caller.team, caller.lease)
     async with Deadline(Waiting.parse(exchange.query()).timeout):
         await change.delete()
     exchange.op = change.name
@@ -98,18 +98,18 @@ async def delete_op(service: Service, exchange: Exchange, caller: Caller) -> Rep
 
 
 async def fetch_weights(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    fields, arena = WeightsFields.parse(exchange.query()), caller.arena
+    fields, lease = WeightsFields.parse(exchange.query()), caller.lease
     wanted = formats.reply_format(exchange.header(b"accept"), JSON)
-    snapshot = await service.store.pin(arena, [_name(exchange)], caller.team)
+    snapshot = await service.store.pin(lease, [_name(exchange)], caller.team)
     op = snapshot.find(_name(exchange))
     exchange.op, exchange.stored = plain_name(op.name), snapshot.label(op.name)
-    arena.is_recycled = False
+    lease.is_recycled = False
     names = op.stored.weights if fields.names is None else fields.names
     if missing := [name for name in names if name not in op.stored.weights]:
         raise ProblemError("not_found", f"it has no weight {quote(missing[0])}")
     refs = {name: Ref(name, _name(exchange)) for name in names}
     call = copy_call(snapshot, refs, Computing.parse([("timeout", fields.timeout)]))
-    replier = formats.Replier(wanted, "whole", fields.encoding == "list", arena)
+    replier = formats.Replier(wanted, "whole", fields.encoding == "list", lease)
     result = await service.compute(call, exchange, caller, replier.check)
     return await replier.encode(result.outputs, {"version": snapshot.number_of(op.name)}, exchange)
 

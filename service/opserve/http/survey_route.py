@@ -15,19 +15,19 @@ from opserve_client.wire.message import JSON, Body
 
 
 async def survey_weights(service: Service, exchange: Exchange, caller: Caller) -> Reply:
-    sent, arena = formats.request_format(exchange.header(b"content-type")), caller.arena
-    message = await formats.decode((await read_body(exchange, arena)).view, sent, arena)
+    sent, lease = formats.request_format(exchange.header(b"content-type")), caller.lease
+    message = await formats.decode((await read_body(exchange, lease)).view, sent, lease)
     if message.tensors:
         raise invalid("inputs: expected none here; give each one's dtype and shape in tensors")
     given = [*given_fields(message.fields), *exchange.query()]
-    fields = await run_work(arena, lambda: SurveyFields.parse(given), is_long=True)
+    fields = await run_work(lease, lambda: SurveyFields.parse(given), is_long=True)
     async with Deadline(fields.timeout):
-        names = await run_work(arena, lambda: names_in({}, fields.nodes), is_long=True)
-        snapshot = await service.store.pin(arena, names.union(fields.ops), caller.team)
+        names = await run_work(lease, lambda: names_in({}, fields.nodes), is_long=True)
+        snapshot = await service.store.pin(lease, names.union(fields.ops), caller.team)
 
         def encoded() -> bytes:
             return survey(snapshot, fields, service.settings.max_nodes).model_dump_json().encode()
 
-        text = await run_work(arena, encoded, is_long=True)
-    arena.reserve(len(text))
+        text = await run_work(lease, encoded, is_long=True)
+    lease.reserve(len(text))
     return Reply(Body(len(text), [text]), JSON)

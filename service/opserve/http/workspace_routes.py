@@ -13,7 +13,7 @@ from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import NO_CONTENT, Exchange, Reply
 from opserve.http.query import Query, given_fields
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
 from opserve.protocol.jobs import Delete
@@ -44,23 +44,23 @@ def _options(exchange: Exchange, fields: Versioned) -> Computing:
     return Computing.model_construct(workspace=_id(exchange), **given)
 
 
-def _reserve_for_description(names: Collection[str], arena: Arena) -> None:
+def _reserve_for_description(names: Collection[str], lease: Lease) -> None:
     """Reserve memory for a workspace's description, which is held until the client reads it."""
-    arena.reserve(sum(map(len, names)) + _DESCRIPTION_BYTES * len(names))
+    lease.reserve(sum(map(len, names)) + _DESCRIPTION_BYTES * len(names))
 
 
 async def _description(space: OpenWorkspace) -> Reply:
-    arena, is_long = space.caller.arena, len(space.tensors) > _LONG_DESCRIPTION
-    return await run_work(arena, lambda: Reply.of_json(space.description()), is_long=is_long)
+    lease, is_long = space.caller.lease, len(space.tensors) > _LONG_DESCRIPTION
+    return await run_work(lease, lambda: Reply.of_json(space.description()), is_long=is_long)
 
 
 async def read_fields(exchange: Exchange, caller: Caller) -> list[tuple[str, Any]]:
     """Read the fields of a request whose body is optional and holds no tensors."""
     sent = formats.request_format(exchange.header(b"content-type"))
-    body = (await read_body(exchange, caller.arena)).view
+    body = (await read_body(exchange, caller.lease)).view
     given = []
     if len(body):
-        message = await formats.decode(body, sent, caller.arena)
+        message = await formats.decode(body, sent, caller.lease)
         if message.tensors:
             raise invalid("inputs: expected none here; post them to /workspaces/{id}/tensors")
         given = given_fields(message.fields)
@@ -80,7 +80,7 @@ async def list_workspaces(service: Service, exchange: Exchange, caller: Caller) 
         listed = await describe_all(
             service.pool, service.workspaces.homes, service.teams, caller.team
         )
-    caller.arena.reserve(2 * _DESCRIPTION_BYTES * len(listed))
+    caller.lease.reserve(2 * _DESCRIPTION_BYTES * len(listed))
     return Reply.of_json({"workspaces": listed})
 
 
@@ -89,7 +89,7 @@ async def describe_workspace(service: Service, exchange: Exchange, caller: Calle
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=False)
     async with Deadline(fields.timeout), opened as space:
         await space.refresh()
-    _reserve_for_description(space.tensors, caller.arena)
+    _reserve_for_description(space.tensors, caller.lease)
     return await _description(space)
 
 
@@ -107,7 +107,7 @@ async def checkpoint_workspace(service: Service, exchange: Exchange, caller: Cal
     fields = Versioned.parse(await read_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.checkpoint(_id(exchange), caller, fields.if_version)
-    _reserve_for_description(space.tensors, caller.arena)
+    _reserve_for_description(space.tensors, caller.lease)
     return await _description(space)
 
 
@@ -115,17 +115,17 @@ async def restore_workspace(service: Service, exchange: Exchange, caller: Caller
     fields = Versioned.parse(await read_fields(exchange, caller))
     async with Deadline(fields.timeout):
         space = await service.workspaces.restore(_id(exchange), caller, fields.if_version)
-    _reserve_for_description(space.tensors, caller.arena)
+    _reserve_for_description(space.tensors, caller.lease)
     return await _description(space)
 
 
 async def store_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     sent, query = formats.request_format(exchange.header(b"content-type")), Query.of(exchange)
-    body = (await read_body(exchange, caller.arena)).view
-    message = await formats.decode(body, sent, caller.arena, query.columns())
+    body = (await read_body(exchange, caller.lease)).view
+    message = await formats.decode(body, sent, caller.lease, query.columns())
     fields = Versioned.parse([*given_fields(message.fields), *query.pairs])
     named = names_in(message.tensors)
-    snapshot = await service.store.pin(caller.arena, named, caller.team)
+    snapshot = await service.store.pin(caller.lease, named, caller.team)
     call = store_call(snapshot, query.bind(message.tensors), _options(exchange, fields))
     await service.holds.add(call, named, caller)
     exchange.end_stage("decode")
@@ -136,7 +136,7 @@ async def store_tensors(service: Service, exchange: Exchange, caller: Caller) ->
             space,
             call,
             caller,
-            lambda _: _reserve_for_description([*space.tensors, *call.keep], caller.arena),
+            lambda _: _reserve_for_description([*space.tensors, *call.keep], caller.lease),
         )
     exchange.record_work(result.outcome)
     return await _description(space)
@@ -145,7 +145,7 @@ async def store_tensors(service: Service, exchange: Exchange, caller: Caller) ->
 async def fetch_tensors(service: Service, exchange: Exchange, caller: Caller) -> Reply:
     fields = FetchFields.parse(exchange.query())
     wanted = formats.reply_format(exchange.header(b"accept"), JSON)
-    replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.arena)
+    replier = formats.Replier(wanted, "whole", fields.encoding == "list", caller.lease)
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=False)
     # One lock covers both the listing and the reading, so that they see the same tensors.
     async with Deadline(fields.timeout), opened as space:

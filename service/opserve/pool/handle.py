@@ -126,8 +126,8 @@ class WorkerHandle(ABC):
         self._cost -= ticket.cost
         self._team_seconds[ticket.team] += answer.seconds
         ticket.finish(answer, self.device, self.hello.backend if self.hello else "")
-        if ticket.arena:
-            ticket.arena.release()
+        if ticket.lease:
+            ticket.lease.release()
         if queue.waiting:
             self._send_more(queue)
         if not self.sent:
@@ -147,8 +147,8 @@ class WorkerHandle(ABC):
         for ticket in tickets:
             ticket.workers_lost += 1
             ticket.suspect_node = self.node
-            if ticket.arena:
-                ticket.arena.release()
+            if ticket.lease:
+                ticket.lease.release()
         tickets += [ticket for queue in self._queues.values() for ticket in queue.waiting]
         self.sent.clear()
         self._queues.clear()
@@ -167,8 +167,8 @@ class WorkerHandle(ABC):
         return queue.sent < (1 if ticket.queue == _RETRIES else self.window_for(ticket))
 
     def _send(self, queue: _Queue, ticket: Ticket) -> None:
-        if ticket.arena:
-            ticket.arena.hold()
+        if ticket.lease:
+            ticket.lease.hold()
         queue.sent += 1
         self.sent[ticket.number], ticket.worker_id = ticket, self.id
         self.transmit(ticket)

@@ -79,7 +79,7 @@ class Process(asyncio.Protocol):
 
     def send(self, ticket: Ticket) -> None:
         """Send a job to the child, as a `link.Order`."""
-        buffers = ticket.arena.buffers if ticket.arena else ()
+        buffers = ticket.lease.buffers if ticket.lease else ()
         new = [buffer for buffer in buffers if buffer.number not in self._known_buffers]
         sizes = self._introduce(new, ticket) if new else []
         job = tuple(ticket.job) if isinstance(ticket.job, Run) else ticket.job
@@ -100,7 +100,7 @@ class Process(asyncio.Protocol):
         return [[(buffer.number, buffer.size) for buffer in batch] for batch in batches]
 
     def _send_descriptors(self) -> None:
-        """Send buffers' descriptors. They stay open, since a job holds its arena until answered."""
+        """Send buffers' descriptors. They stay open, since a job holds its lease until answered."""
         if self._descriptors.fileno() < 0:
             return
         loop, unsent = asyncio.get_running_loop(), self._unsent_descriptors

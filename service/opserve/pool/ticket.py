@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from itertools import count
 from typing import NamedTuple
 
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.pool.partials import Partials
 from opserve.protocol.jobs import LEAST_COST, Answer, Job
 from opserve.protocol.link import Place
@@ -39,7 +39,7 @@ class Ticket:
         job: Job,
         placement: Placement,
         team: str = "",
-        arena: Arena | None = None,
+        lease: Lease | None = None,
         inputs: Mapping[str, Place] = {},
         outputs: Mapping[str, Place] = {},
         cost: float = LEAST_COST,
@@ -47,7 +47,7 @@ class Ticket:
         self.job = job
         self.placement = placement
         self.team = team  # the name of the team whose turn it uses
-        self.arena = arena  # which holds its tensors
+        self.lease = lease  # which holds its tensors
         self.inputs = inputs
         self.outputs = outputs
         self.cost = cost  # an estimate, in seconds

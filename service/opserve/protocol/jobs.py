@@ -171,7 +171,7 @@ class Tally(NamedTuple):
     owner: str
 
 
-class Survey(NamedTuple):
+class ListWorkspaces(NamedTuple):
     """List workspaces. It does not count as using them, so they still expire."""
 
     owner: str | None  # None: everyone's
@@ -190,7 +190,18 @@ class Shutdown(NamedTuple):
 
 
 WorkspaceJob = Create | Describe | Delete | Checkpoint | Park | Give | RollBack | Load
-Job = Run | Check | WorkspaceJob | Touch | Reserve | Tally | Survey | CollectIdle | Ping | Shutdown
+Job = (
+    Run
+    | Check
+    | WorkspaceJob
+    | Touch
+    | Reserve
+    | Tally
+    | ListWorkspaces
+    | CollectIdle
+    | Ping
+    | Shutdown
+)
 
 
 class WorkspaceState(NamedTuple):

@@ -80,7 +80,7 @@ def registry_with(ops: Registry, versions: Mapping[str, Version]) -> Registry:
     return ops.with_models(version.op_named(name) for name, version in versions.items())
 
 
-class DamagedError(Exception):
+class DamagedVersionError(Exception):
     """A version's files cannot be read, or do not make a valid op."""
 
 
@@ -131,7 +131,7 @@ def load_version(
             loaded[folder.name] = _load(folder, ops, loaded, plugins, verify)
         except (OSError, ValueError, KeyError, RecursionError) as error:
             cause = str(error) if isinstance(error, OpError) else " ".join(str(error).split())[:300]
-            raise DamagedError(f"{folder}: {cause}") from None
+            raise DamagedVersionError(f"{folder}: {cause}") from None
     return loaded[folder.name]
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.problems import ProblemError, invalid, too_large
 from opserve.schema.envelopes import Waiting
 from opserve.state.versions import Version
@@ -50,12 +50,12 @@ class Change:
     may come in between.
     """
 
-    def __init__(self, store: Store, spelling: str, team: Team, arena: Arena) -> None:
+    def __init__(self, store: Store, spelling: str, team: Team, lease: Lease) -> None:
         self.store = store
         self.name = spelling.partition("@")[0]
         self.team = team
         self.options = Storing.parse(())
-        self.arena = arena
+        self.lease = lease
         self.is_durable = store.settings.state_dir is not None
         self.is_new = False  # whether the name had no op, once the change is made
         self._spelling = spelling
@@ -71,7 +71,7 @@ class Change:
     async def share_files_of(self, spelling: str) -> Snapshot:
         """Make a version that has another's folder."""
         base = (await self.store.latest(self.team)).find_base(spelling)
-        self.store.use(self.arena, base.needs)
+        self.store.use(self.lease, base.needs)
         return await self._commit(base.id, base.inner, None, base)
 
     async def write(self, folder: Path, nbytes: int, write: Callable[[], Awaitable[T]]) -> T:
@@ -92,7 +92,7 @@ class Change:
             return await write()
         except DiskFullError:
             before = self.store.contents.ledger.needs()
-            if before <= (await self.store.change(free, self.arena)).ledger.needs():
+            if before <= (await self.store.change(free, self.lease)).ledger.needs():
                 raise
         await self.store.let_go_of_unused()
         return await write()
@@ -116,13 +116,13 @@ class Change:
             return shelf.change(lambda now: self._put(shelf, now, version, inner, source, base))
 
         return Snapshot(
-            self.store.builtin.ops, await self.store.change(change, self.arena), self.team
+            self.store.builtin.ops, await self.store.change(change, self.lease), self.team
         )
 
     async def delete(self) -> None:
         await self.store.refresh()
         self._delete(self.store.contents.ledger)
-        await self.store.change(lambda shelf: shelf.change(self._delete), self.arena)
+        await self.store.change(lambda shelf: shelf.change(self._delete), self.lease)
 
     def _put(
         self,

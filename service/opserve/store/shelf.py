@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from opserve.problems import StartError
 from opserve.state import durable, packed
 from opserve.state.folder import StateFolder
-from opserve.state.versions import MANIFEST, DamagedError, Version, load_version
+from opserve.state.versions import MANIFEST, DamagedVersionError, Version, load_version
 from opserve.store.numbers import DeletedNames, number_in
 from opserve.store.records import Hold, Ledger, Record, file_name
 from opserve_kernels.ops.recipe import Recipe
@@ -203,7 +203,7 @@ class Shelf:
             try:
                 if entry.id not in self._damaged:
                     loaded[entry.id] = self.load(entry.id, verify=verify)
-            except DamagedError as error:
+            except DamagedVersionError as error:
                 self._report(entry.id, f"{entry.spelling}: {error}")
         return Contents(stamp, ledger, loaded)
 

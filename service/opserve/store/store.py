@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.problems import ProblemError, StartError
 from opserve.settings import Settings
 from opserve.state.durable import UnsyncedError
@@ -110,7 +110,7 @@ class Store:
         await self.refresh()
         return self.view(team)
 
-    async def pin(self, arena: Arena, names: Collection[str], team: Team) -> Snapshot:
+    async def pin(self, lease: Lease, names: Collection[str], team: Team) -> Snapshot:
         """A snapshot for a call. The stored ops that it names keep their files until it ends."""
         builtin, stored = self.builtin.ops, self.contents.records
         if all(
@@ -119,17 +119,17 @@ class Store:
         ):
             return self.builtin
         snapshot = await self.latest(team)
-        self.use(arena, snapshot.needs(snapshot.used_by(names)))
+        self.use(lease, snapshot.needs(snapshot.used_by(names)))
         return snapshot
 
-    async def new_folder(self, arena: Arena) -> Path:
+    async def new_folder(self, lease: Lease) -> Path:
         """Make a new version's folder. It is removed after the call unless a record needs it."""
         version_id = secrets.token_hex(16)
-        self.use(arena, [version_id])
-        return await self._in_turn(lambda shelf: shelf.new_folder(version_id), arena)
+        self.use(lease, [version_id])
+        return await self._in_turn(lambda shelf: shelf.new_folder(version_id), lease)
 
     async def change(
-        self, change: Callable[[Shelf], Contents], arena: Arena | None = None
+        self, change: Callable[[Shelf], Contents], lease: Lease | None = None
     ) -> Contents:
         """Make a change. Packed weights then give up any room that it needs."""
 
@@ -139,7 +139,7 @@ class Store:
                 shelf.leave_for_packing(self.room.spare_bytes(contents.ledger))
             return contents
 
-        return await self._in_turn(work, arena)
+        return await self._in_turn(work, lease)
 
     async def make_room(self, subject: str, owner: str, reserved: int, *, may_drop: bool) -> None:
         """Make room for bytes that `room.other_bytes` has just begun to count, or raise a 507.
@@ -152,7 +152,7 @@ class Store:
 
         await self.change(lambda shelf: shelf.change(decide))
 
-    async def _in_turn(self, work: Callable[[Shelf], T], arena: Arena | None = None) -> T:
+    async def _in_turn(self, work: Callable[[Shelf], T], lease: Lease | None = None) -> T:
         """Run work on the shelf in a thread, and adopt any `Contents` that it returns.
 
         The work continues if its caller is cancelled, or the disk and this process could disagree.
@@ -171,9 +171,9 @@ class Store:
                 return result
 
         task = self._spawn(take_turn())
-        if arena:
-            arena.hold()
-            task.add_done_callback(lambda _: arena.release())
+        if lease:
+            lease.hold()
+            task.add_done_callback(lambda _: lease.release())
         return await asyncio.shield(task)
 
     def _shelf_in(self, state: StateFolder) -> Shelf:
@@ -194,7 +194,7 @@ class Store:
             self._is_barred = not self._may_hold_teams and any(makers)
         self._spawn(self.let_go_of_unused())
 
-    def use(self, arena: Arena, ids: Collection[str]) -> None:
+    def use(self, lease: Lease, ids: Collection[str]) -> None:
         """Keep some versions of the latest snapshot on disk until a call ends."""
 
         def end() -> None:
@@ -206,7 +206,7 @@ class Store:
                 self._spawn(self.let_go_of_unused())
 
         self._calls.update(ids)
-        arena.on_release(end)
+        lease.on_release(end)
 
     async def let_go_of_unused(self) -> None:
         async with self._turn:

@@ -60,9 +60,9 @@ class GraphWriter:
     async def put(
         self, change: Change, given: Mapping[str, Tensor], fields: StoredGraphFields, caller: Caller
     ) -> Snapshot:
-        store, arena = change.store, change.arena
-        names = await run_work(arena, lambda: names_in(given, fields.nodes), is_long=True)
-        snapshot = await store.pin(arena, names, caller.team)
+        store, lease = change.store, change.lease
+        names = await run_work(lease, lambda: names_in(given, fields.nodes), is_long=True)
+        snapshot = await store.pin(lease, names, caller.team)
 
         def parse() -> tuple[Graph, dict[str, str], GraphFile]:
             check_tensor_names(given)
@@ -77,12 +77,12 @@ class GraphWriter:
             file = GraphFile(nodes=written, **fields.model_dump(include=_DEFINING))
             return Graph(nodes, tuple(fields.outputs.values()), fields.backward), renamed, file
 
-        graph, renamed, file = await run_work(arena, parse, is_long=True)
+        graph, renamed, file = await run_work(lease, parse, is_long=True)
         copied = await self._copy_references(snapshot, graph, given, fields, caller)
         uses = {name: snapshot.versions[key] for key, name in renamed.items()}
 
         as_arrays = functools.partial(_as_arrays, snapshot, graph, {**given, **copied}, change)
-        weights = await run_work(arena, as_arrays, is_long=True)
+        weights = await run_work(lease, as_arrays, is_long=True)
         nbytes = sum(array.nbytes for array in weights.values())
         check_size(change.name, nbytes, store.settings.stored_bytes)
 
@@ -99,8 +99,8 @@ class GraphWriter:
             return [*(entry for kept in used for entry in kept.inner), *used]
 
         async with self._slots.taken_by(caller.team.owner):
-            folder = await store.new_folder(arena)
-            writing = functools.partial(run_work, arena, lambda: write(folder), is_long=True)
+            folder = await store.new_folder(lease)
+            writing = functools.partial(run_work, lease, lambda: write(folder), is_long=True)
             inner = await change.write(folder, nbytes, writing)
             return await change.commit(folder, inner)
 
@@ -157,7 +157,7 @@ def _as_arrays(
     numbers = {name: each.values for name, each in bare.items()}
     dtypes = dtypes_in_graph(snapshot.ops, graph, numbers, {})
     return {
-        name: lists.to_array(label(name), tensor, dtypes[name], change.arena)
+        name: lists.to_array(label(name), tensor, dtypes[name], change.lease)
         if isinstance(tensor, BareList)
         else tensor
         for name, tensor in tensors.items()

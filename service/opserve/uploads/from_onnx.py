@@ -9,7 +9,7 @@ from pathlib import Path
 
 import orjson
 
-from opserve.memory import Arena, Block, SharedMemory
+from opserve.memory import Block, Lease, SharedMemory
 from opserve.pool.process import child_environment
 from opserve.problems import ProblemError, StartError, invalid
 from opserve.store.changes import Change
@@ -32,7 +32,7 @@ class OnnxReaders:
 
     async def put(self, change: Change, source: Block | Path) -> Snapshot:
         """Store an ONNX model. `source` is an upload, or a file that the operator has named."""
-        folder, settings = await change.store.new_folder(change.arena), change.store.settings
+        folder, settings = await change.store.new_folder(change.lease), change.store.settings
         length = _LARGEST_FILE if isinstance(source, Path) else len(source.view)
         seconds = BASE_SECONDS + length // BYTES_PER_SECOND
         order = ReaderOrder(
@@ -46,7 +46,7 @@ class OnnxReaders:
         if isinstance(source, Path):
             order = order._replace(path=str(source))
         else:
-            buffer = next(b for b in change.arena.buffers if b.number == source.buffer)
+            buffer = next(b for b in change.lease.buffers if b.number == source.buffer)
             order = order._replace(upload=(buffer.descriptor, source.offset, length))
         async with self._slots.taken_by(change.team.owner):
             nbytes = source.stat().st_size if isinstance(source, Path) else length
@@ -56,7 +56,7 @@ class OnnxReaders:
     async def put_named_files(self, store: Store, memory: SharedMemory) -> None:
         """Store the files that --op names. One replaces only an op that --op made."""
         for name, path in store.settings.op:
-            change = Change(store, name, NO_TEAM, Arena(memory))
+            change = Change(store, name, NO_TEAM, Lease(memory))
             try:
                 await change.check_can_put()
                 await self.put(change, path)
@@ -64,7 +64,7 @@ class OnnxReaders:
                 cause = problem.detail.removeprefix(f"{name}: ").removeprefix("body: ")
                 raise StartError(f"--op {name}={path}: {cause}") from None
             finally:
-                change.arena.release()
+                change.lease.release()
 
 
 async def _run_reader(order: ReaderOrder) -> str | None:

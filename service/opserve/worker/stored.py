@@ -10,7 +10,7 @@ from opserve.state.packed import PackedWeights
 from opserve.state.versions import (
     MANIFEST,
     WEIGHTS,
-    DamagedError,
+    DamagedVersionError,
     Version,
     load_version,
     registry_with,
@@ -45,7 +45,7 @@ class StoredOps:
                 for folder, names in folders.items()
                 for name in names
             }
-        except DamagedError as error:
+        except DamagedVersionError as error:
             raise _unreadable(error) from None
         return registry_with(self._builtin, found) if found else self._builtin
 

@@ -87,7 +87,7 @@ class WorkspaceJobs:
             case jobs.Tally(owner):
                 own = [w for w in workspaces.by_id.values() if w.identity.owner == owner]
                 return jobs.Answer(found=sum(max(w.counted_bytes, w.reserved) for w in own))
-            case jobs.Survey(owner):
+            case jobs.ListWorkspaces(owner):
                 own = [w for w in workspaces.living() if owner in (None, w.identity.owner)]
                 return jobs.Answer(found=[workspace.listed() for workspace in own])
             case jobs.CollectIdle():

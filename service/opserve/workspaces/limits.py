@@ -39,7 +39,7 @@ class Limits:
                 await pool.release_workspaces(tag, list(set(counted) - living))
 
     async def _in_memory(self, team: Team) -> list[tuple[WorkerHandle, jobs.Listed]]:
-        survey = jobs.Survey(owner_tag(team.owner, self._pool.secret))
+        survey = jobs.ListWorkspaces(owner_tag(team.owner, self._pool.secret))
         answers = await self._pool.ask_every_worker(survey, team.name)
         return [(worker, listed) for worker, found in answers for listed in found]
 

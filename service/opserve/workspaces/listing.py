@@ -26,7 +26,7 @@ async def find_all(pool: Pool, homes: Homes, team: Team) -> list[Found]:
         if team.is_admin or ids.belongs_to(record.identity, team.owner)
     ]
     found: dict[str, Found] = {}
-    survey = jobs.Survey(None if team.is_admin else ids.owner_tag(team.owner, pool.secret))
+    survey = jobs.ListWorkspaces(None if team.is_admin else ids.owner_tag(team.owner, pool.secret))
     for record in await homes.homeless(records):
         found |= _on_disk(record)
     for worker, listed in await pool.ask_every_worker(survey, team.name):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt, StrictStr, Validat
 
 from opserve.dtypes import V2_NAMES
 from opserve.http.query import given_fields
-from opserve.memory import Arena
+from opserve.memory import Lease
 from opserve.problems import invalid
 from opserve.schema.envelopes import is_v2_parameter
 from opserve_client.wire import lists
@@ -78,9 +78,9 @@ class Inference(NamedTuple):
 
 
 def decode(
-    body: memoryview, header_length: int, arena: Arena, attr_names: Collection[str]
+    body: memoryview, header_length: int, lease: Lease, attr_names: Collection[str]
 ) -> Inference:
-    document = parse_object(body[:header_length], arena)
+    document = parse_object(body[:header_length], lease)
     envelope = _envelope(document)
     _refuse_misplaced(document, attr_names)
     parameters, outputs = envelope.parameters or {}, envelope.outputs or []
@@ -91,7 +91,7 @@ def decode(
     }
     return Inference(
         id=envelope.id and envelope.id.encode(errors="replace").decode(),
-        tensors=_tensors(envelope.inputs, body[header_length:], arena),
+        tensors=_tensors(envelope.inputs, body[header_length:], lease),
         fields=given_fields(fields),
         attrs=[(name, value) for name, value in parameters.items() if not is_v2_parameter(name)],
         binary_by_default=parameters.get("binary_data_output") is True,
@@ -140,7 +140,7 @@ def _binary_choices(outputs: list[_Output]) -> dict[str, bool]:
     return choices
 
 
-def _tensors(inputs: list[_Input], rest: memoryview, arena: Arena) -> dict[str, Array]:
+def _tensors(inputs: list[_Input], rest: memoryview, lease: Lease) -> dict[str, Array]:
     tensors, items = {}, 0
     for given in inputs:
         name = label(given.name)
@@ -159,24 +159,24 @@ def _tensors(inputs: list[_Input], rest: memoryview, arena: Arena) -> dict[str, 
         if size is None:
             numbers = lists.flatten(name, given.data)
             items += lists.list_items(numbers.shape)
-            arena.check_list_items(name, items)
-            tensors[given.name] = lists.to_array(name, reshaped(name, numbers, shape), dtype, arena)
+            lease.check_list_items(name, items)
+            tensors[given.name] = lists.to_array(name, reshaped(name, numbers, shape), dtype, lease)
             continue
         if not size == (nbytes := Spec(dtype, shape).nbytes) <= len(rest):
             raise invalid(
                 f"{name}: expected {nbytes} bytes for {given.datatype} {list(shape)}, got a "
                 f"binary_data_size of {quote(size)} with {len(rest)} bytes left in the body"
             )
-        tensors[given.name], rest = _from_bytes(rest[:size], dtype, shape, arena), rest[size:]
+        tensors[given.name], rest = _from_bytes(rest[:size], dtype, shape, lease), rest[size:]
     if len(rest):
         raise invalid(f"body: expected it to end with the last tensor, got {len(rest)} more bytes")
     return tensors
 
 
-def _from_bytes(data: memoryview, dtype: str, shape: Shape, arena: Arena) -> Array:
+def _from_bytes(data: memoryview, dtype: str, shape: Shape, lease: Lease) -> Array:
     array = np.frombuffer(data, DTYPES[dtype]).reshape(shape)
     if not array.flags.aligned:
-        array = arena.empty(dtype, shape)
+        array = lease.empty(dtype, shape)
         bytes_of(array)[:] = data
     return normalised(array)
 
