@@ -35,6 +35,7 @@ TURNED_TILE = 32, 128  # for a transposed operand, whose cache lines run down th
 # be overwritten. That saves a third of a simple kernel's memory traffic.
 UNCACHED_BYTES = 16 << 20
 _SCRATCH_START = 2048  # past the thread's record and its streams
+_axes = functools.lru_cache(maxsize=1024)(Axes.of)
 
 
 @cached(CACHED_KERNEL_BYTES, lambda body, code: body.nbytes + code.nbytes)
@@ -84,7 +85,7 @@ class Packer:
         self._scalar_bytes = 0
         self._top = _SCRATCH_START
         self.locals: dict[Storage, Local] = {}
-        self.axes = functools.cache(Axes.of)
+        self.axes = _axes
 
     def begin_task(self) -> None:
         self._top, self.locals = _SCRATCH_START, {}
@@ -109,7 +110,10 @@ class Packer:
 
     def kernel(self, kernel: Kernel, operands: Iterable[Access | Parameter]) -> tuple[int, int]:
         """The address of its code, and the offset of its scalars among a run's."""
-        code, scalars = _prepared(kernel)[1], self._scalar_bytes
+        return self._linked(_prepared(kernel)[1], operands)
+
+    def _linked(self, code: Compiled, operands: Iterable[Access | Parameter]) -> tuple[int, int]:
+        scalars = self._scalar_bytes
         self._code.add(code, code.nbytes)
         for operand in operands:
             if isinstance(operand, Parameter) and operand.kind != "position":
@@ -121,17 +125,13 @@ class Packer:
         self, task: Pass, columns: int, tile: tuple[int, int], is_packed: bool = False
     ) -> native.KernelCall:
         """A pass as rows of `columns`, on tiles of at most so many rows and columns."""
-        body, top = _prepared(task.kernel)[0], self._top
-
-        def array(role: int, access: Access) -> native.Array:
-            return self._array(role, access, columns, tile, is_packed)
-
-        arrays = [
-            array(native.PER_ROW if number in body.per_row else native.OPERAND, operand)
-            for number, operand in enumerate(task.operands)
-            if isinstance(operand, Access)
-        ]
-        arrays += [array(native.RESULT, access) for access in task.results]
+        (body, code), top, arrays = _prepared(task.kernel), self._top, []
+        for number, operand in enumerate(task.operands):
+            if isinstance(operand, Access):
+                role = native.PER_ROW if number in body.per_row else native.OPERAND
+                arrays.append(self._array(role, operand, columns, tile, is_packed))
+        for access in task.results:
+            arrays.append(self._array(native.RESULT, access, columns, tile, is_packed))
         for total, reduction in zip(task.totals, body.reductions, strict=True):
             everything = Access(total, 0, ((total.size, 1),))
             if reduction.along_rows:
@@ -142,7 +142,7 @@ class Packer:
                     self._array(native.COLUMN_TOTALS, everything, columns, (1, tile[1]), False)
                 )
         self._top, bypasses = top, self._may_bypass_cache(task, body)
-        kernel, scalars = self.kernel(task.kernel, task.operands)
+        kernel, scalars = self._linked(code, task.operands)
         return native.KernelCall(kernel, scalars, columns, is_packed, bypasses, len(arrays), arrays)
 
     def scalar_format(self) -> str:
@@ -164,24 +164,17 @@ class Packer:
     def _array(
         self, role: int, access: Access, columns: int, tile: tuple[int, int], is_packed: bool
     ) -> native.Array:
-        item, halves = ITEM_BYTES[access.storage.dtype], split_layout(access.layout, columns)
-        assert halves is not None
-        along, down = halves
-        if local := self.locals.get(access.storage):
-            slot, start, down = local.slot, local.offset, ((1, local.pitch),)
+        storage, offset, layout = access
+        if local := self.locals.get(storage):
+            slot, start, pitch = local
         else:
-            slot, start = self.places[access.storage]
-        is_constant = not _moves(along) and not (is_packed and _moves(down))
-        role = native.CONSTANT if role == native.OPERAND and is_constant else role
-        if role in (native.CONSTANT, native.PER_ROW):
-            along, tile = ((1, 0),), (tile[0], LANES)
+            (slot, start), pitch = self.places[storage], None
+        item = ITEM_BYTES[storage.dtype]
+        role, along, down, nbytes = _walk(role, layout, item, pitch, columns, tile, is_packed)
         is_padded = bool(local) and access.is_whole and (columns > 1 or is_packed)
-        rows, width = tile
-        elements = whole_vectors(rows * width) if is_packed else rows * whole_vectors(width)
-        layouts = self.axes(along, item), self.axes(down or ((1, 0),), item)
-        staging = self.reserve(elements * item)
+        staging = self.reserve(nbytes)
         return native.Array(
-            role, slot, start + access.offset * item, item, *layouts, is_padded, staging
+            role, slot, start + offset * item, item, along, down, is_padded, staging
         )
 
     def tiles(self, passes: Sequence[Pass], rows: int, local: Iterable[Storage]) -> native.Tiles:
@@ -219,6 +212,30 @@ class Packer:
         rows = task.size // columns
         tile = min(tile[0], rows), min(tile[1], columns)
         return _cut(rows, rows, columns, tile, [self.call(task, columns, tile, is_packed)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _walk(
+    role: int,
+    layout: Layout,
+    item: int,
+    pitch: int | None,
+    columns: int,
+    tile: tuple[int, int],
+    is_packed: bool,
+) -> tuple[int, Axes, Axes, int]:
+    """An array's final role, its axes along and down the rows, and the bytes to stage a tile of it.
+    They are the same wherever it lies, so a model's layers share them. A local has a `pitch`."""
+    halves = split_layout(layout, columns)
+    assert halves is not None
+    along, down = halves[0], halves[1] if pitch is None else ((1, pitch),)
+    is_constant = not _moves(along) and not (is_packed and _moves(down))
+    role = native.CONSTANT if role == native.OPERAND and is_constant else role
+    if role in (native.CONSTANT, native.PER_ROW):
+        along, tile = ((1, 0),), (tile[0], LANES)
+    rows, width = tile
+    elements = whole_vectors(rows * width) if is_packed else rows * whole_vectors(width)
+    return role, _axes(along, item), _axes(down or ((1, 0),), item), elements * item
 
 
 @functools.lru_cache(maxsize=256)
