@@ -98,7 +98,7 @@ def test_a_worker_judges_a_run_by_its_own_back_end():
     inputs = {"x": np.ones((2, 1024, 8), "f4"), "y": np.ones((2, 8, 1024), "f4")}
     in_tiles, plain = (executables.Executables(backend(n), OPS, 1 << 30) for n in ("llvm", "numpy"))
     structure, compiled = compile_in(in_tiles, nodes, inputs, ["z"], max_result_bytes=MIB)
-    assert in_tiles.program(structure, b"") is compiled.program  # as a batch's proof asks for it
+    assert in_tiles.find_or_lower(structure, b"") is compiled  # as a batch's proof asks for it
     with pytest.raises(ProblemError, match="at most 1048576 bytes held at once"):
         compile_in(plain, nodes, inputs, ["z"], max_result_bytes=MIB)
 

@@ -13,7 +13,7 @@ from tests.support.server import ROOT
 SUITES = {
     "pool": [
         f"tests/pool/test_{name}.py"
-        for name in ("one_worker", "two_workers", "sharing", "batching", "partials")
+        for name in ("one_worker", "two_workers", "sharing", "batching", "partials", "lowering")
     ],
     "cluster": ["tests/cluster/isolated", "--ignore=tests/cluster/isolated/test_nginx.py"],
     "nginx": ["tests/cluster/isolated/test_nginx.py"],

@@ -46,6 +46,7 @@ class GraphLowering:
             # Gradient rules refer back to the builder. As a cycle, all its steps would wait for the
             # garbage collector, whose searches stop every thread.
             builder.steps.clear()
+            self._gradients = None
 
     def specs(self) -> dict[str, Spec]:
         """The dtype and shape of every named value, once the graph has been lowered."""

@@ -14,7 +14,7 @@ from itertools import islice
 import numpy as np
 
 from opserve.protocol import jobs
-from opserve.worker.executables import Compiled
+from opserve.worker.executables import Compiled, validated
 from opserve.worker.fibers import Fiber, Steps
 from opserve.worker.runner import Runner
 from opserve_kernels.cache import Cache
@@ -146,18 +146,16 @@ class Batcher:
         for count in {rows, *counts}.difference(family.digests):
             family.digests[count] = self._digest(family, count, attrs)
         if any(family.is_proven(rows, [count]) for count in counts):
-            structure, executables = family.structure(rows), self._executables
-            compiled = executables.find(structure) or executables.compile(structure, attrs)
+            compiled = self._executables.compile(family.structure(rows), attrs)
             if _bytes_of_batch(compiled, names) > self._runner.budget.limit:
                 return
         family.most_rows = most_rows
 
     def _digest(self, family: _Family, rows: int, pickled_attrs: bytes) -> bytes | None:
-        structure = family.structure(rows)
         try:
-            program = self._executables.program(structure, pickled_attrs)
-            attrs = self._executables.attrs(structure, pickled_attrs)
-            return row_digest(program, attrs, family.stacked, rows)
+            found = self._executables.find_or_lower(family.structure(rows), pickled_attrs)
+            attrs = validated(found.attrs_types, pickled_attrs)
+            return row_digest(found.program, attrs, family.stacked, rows)
         except (OpError, RowsMixError):  # an input's first size may have matched only by chance
             return None
 

@@ -64,10 +64,10 @@ class Checker:
         executables = self._executables
         with executables.collector.no_searches():
             if job.is_dry_run:
-                program, lowering = executables.lower(job.structure, job.attrs, on_steps)
-                specs = lowering.specs()
+                lowered, lowering = executables.lower(job.structure, job.attrs, on_steps)
+                program, specs = lowered.program, lowering.specs()
             else:
-                program = executables.program(job.structure, job.attrs, on_steps)
+                program = executables.find_or_lower(job.structure, job.attrs, on_steps).program
                 specs = {name: tensor.spec for name, tensor in program.results.items()}
             try:
                 executables.check_size(program, job.max_result_bytes)

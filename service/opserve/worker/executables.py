@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opserve.problems import ProblemError, too_large
-from opserve.protocol.jobs import Partial, unpack_structure
+from opserve.protocol.jobs import Partial, Uses, unpack_structure
 from opserve.worker.fibers import Fiber, Steps
 from opserve.worker.garbage import Collector
 from opserve.worker.stored import StoredOps
@@ -34,6 +34,15 @@ _ENTRY_BYTES, STEP_BYTES = 32 << 10, 2 << 10
 # A job's threads may take this much beyond the limit, since even the smallest job needs some.
 SPARE_SCRATCH_BYTES = 32 << 20
 _SHORT_STRUCTURE = 2048  # bytes, which is about a dozen nodes
+
+
+class Lowered(NamedTuple):
+    program: Program
+    attrs_types: list[type[Attrs]]  # each node's
+    pickled: bytes
+    attrs: list[Attrs]
+    uses: Uses  # with the weights that its ops supply themselves
+    is_profiled: bool
 
 
 @dataclass
@@ -61,7 +70,7 @@ class Compiled:
 
     def attrs_from(self, pickled: bytes) -> list[Attrs]:
         if pickled != self.pickled:
-            self.attrs, self.pickled = _validated(self.attrs_types, pickled), pickled
+            self.attrs, self.pickled = validated(self.attrs_types, pickled), pickled
         return self.attrs
 
     def profile(self, seconds: list[float] | None) -> list[dict[str, Any]] | None:
@@ -102,7 +111,7 @@ class Executables:
         self.collector = Collector()
         self._compiled: Cache[Compiled] = Cache(CACHED_BYTES)
         self.find = self._compiled.get  # by its structure
-        self.lowered: Cache[Program] = Cache(_WAITING_BYTES)
+        self.lowered: Cache[Lowered] = Cache(_WAITING_BYTES)
         self._compiling: dict[tuple[str, bytes], _Compiling] = {}
         self._in_progress: set[Future[Any]] = set()
 
@@ -120,7 +129,7 @@ class Executables:
             began = time.thread_time()
             try:
                 check_wanted(0)
-                return self.find(structure) or self.compile(structure, attrs, check_wanted, limit)
+                return self.compile(structure, attrs, check_wanted, limit)
             finally:
                 compiling.seconds = time.thread_time() - began
 
@@ -157,30 +166,30 @@ class Executables:
         self.lowered.drop_if(lambda _: True)
         self.collector.search_if_due()
 
-    def attrs(self, structure: bytes, pickled: bytes) -> list[Attrs]:
-        graph, _, uses = unpack_structure(structure)
-        ops = self.stored.registry(uses.folders)
-        return _validated([ops[node.op].attrs for node in graph.nodes], pickled)
-
     def lower(
         self, structure: bytes, pickled_attrs: bytes, on_steps: OnSteps
-    ) -> tuple[Program, GraphLowering]:
+    ) -> tuple[Lowered, GraphLowering]:
         graph, specs, uses = unpack_structure(structure)
         ops = self.stored.registry(uses.folders)
-        attrs = _validated([ops[node.op].attrs for node in graph.nodes], pickled_attrs)
+        attrs_types = [ops[node.op].attrs for node in graph.nodes]
+        attrs = validated(attrs_types, pickled_attrs)
         lowering = GraphLowering(ops, graph, attrs, Builder(on_steps))
-        return lowering.program(specs), lowering
+        program = lowering.program(specs)
+        homes = {n: home for n in program.inputs if n not in specs and (home := weight_named(n))}
+        uses = uses._replace(weights=homes | uses.weights)
+        return Lowered(program, attrs_types, pickled_attrs, attrs, uses, graph.profile), lowering
 
-    def program(self, structure: bytes, pickled_attrs: bytes, on_steps: OnSteps = None) -> Program:
-        """Lower a program, unless that has been done. It is kept until it has been compiled."""
-        if program := self.lowered.get(structure):
-            return program
-        if compiled := self.find(structure):
-            return compiled.program
-        program, _ = self.lower(structure, pickled_attrs, on_steps)
-        weight = len(structure) + _own_bytes(program, len(program.steps))
-        self.lowered.put(structure, program, min(weight, _WAITING_BYTES // 2))
-        return program
+    def find_or_lower(
+        self, structure: bytes, pickled_attrs: bytes, on_steps: OnSteps = None
+    ) -> Lowered | Compiled:
+        """What it lowers is kept until it has been compiled."""
+        if found := self.lowered.get(structure) or self.find(structure):
+            return found
+        lowered, _ = self.lower(structure, pickled_attrs, on_steps)
+        steps = len(lowered.program.steps) + len(lowered.attrs_types)
+        weight = len(structure) + _own_bytes(lowered.program, steps)
+        self.lowered.put(structure, lowered, min(weight, _WAITING_BYTES // 2))
+        return lowered
 
     def check_size(self, program: Program, limit: int) -> None:
         if peak := self._backend.bytes_past(program, limit):
@@ -194,30 +203,28 @@ class Executables:
         max_result_bytes: int | None = None,
     ) -> Compiled:
         with self.collector.no_searches():
-            program = self.program(structure, pickled_attrs, on_steps)
+            lowered = self.find_or_lower(structure, pickled_attrs, on_steps)
+            if isinstance(lowered, Compiled):
+                return lowered
             try:
                 if max_result_bytes is not None:
-                    self.check_size(program, max_result_bytes)
-                compiled = self._compile(program, structure, pickled_attrs)
+                    self.check_size(lowered.program, max_result_bytes)
+                compiled = self._compile(lowered)
                 # The largest programs count for only half, so that one is kept and others are too.
                 weight = min(len(structure) + compiled.own_bytes, CACHED_BYTES // 2)
                 self._compiled.put(structure, compiled, weight, compiled.binding.executable.code)
             finally:
                 self.lowered.discard(structure)
-            self.collector.after_compiling(len(program.steps))
+            self.collector.after_compiling(len(lowered.program.steps))
         return compiled
 
-    def _compile(self, program: Program, structure: bytes, pickled_attrs: bytes) -> Compiled:
-        graph, specs, uses = unpack_structure(structure)
-        ops = self.stored.registry(uses.folders)
-        attrs_types = [ops[node.op].attrs for node in graph.nodes]
-        attrs = _validated(attrs_types, pickled_attrs)
-        homes = {n: home for n in program.inputs if n not in specs and (home := weight_named(n))}
-        homes |= uses.weights
+    def _compile(self, lowered: Lowered) -> Compiled:
+        program, attrs_types, pickled_attrs, attrs, uses, is_profiled = lowered
+        homes = uses.weights
         weights = {name: self.stored.weight(*home) for name, home in homes.items()}
         folders = {*uses.folders, *(folder for folder, _ in homes.values())}
         executable = self._backend.compile_with_weights(program, self.stored.resident(homes))
-        kernels = kernels_of(program, executable.plan) if graph.profile else None
+        kernels = kernels_of(program, executable.plan) if is_profiled else None
         held = _fit_in(executable, self._max_result_bytes)
         binding = Binding(executable, weights)
         wanted = {result.storage for result in program.results.values()}
@@ -248,7 +255,7 @@ def _fit_in(executable: Executable, limit: int) -> int:
     return results + executable.temporary_bytes
 
 
-def _validated(attrs_types: list[type[Attrs]], pickled: bytes) -> list[Attrs]:
+def validated(attrs_types: list[type[Attrs]], pickled: bytes) -> list[Attrs]:
     """Nodes with the same attributes share one dict, which is validated once."""
     by_node, shared = pickle.loads(pickled), {}
     for attrs_type, values in zip(attrs_types, by_node, strict=True):
