@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from opserve_kernels.backends.llvm.jit import Compiled, host_registers
+from opserve_kernels.backends.llvm.jit import MachineCode, host_registers
 
 CHAINS = 12  # independent sums, enough to hide an fma's latency
 TURNS = 20_000_000
 
 
 @functools.cache
-def _loop() -> tuple[Compiled, Callable[[int, float], float], int]:
+def _loop() -> tuple[MachineCode, Callable[[int, float], float], int]:
     """Its code, its function, and the operations in a turn."""
     lanes = host_registers().vector_bytes // 4
     vector, chains = f"<{lanes} x float>", range(CHAINS)
@@ -38,7 +38,7 @@ def _loop() -> tuple[Compiled, Callable[[int, float], float], int]:
         "ret float %all",
         "}",
     ]
-    code = Compiled("\n".join(lines))
+    code = MachineCode("\n".join(lines))
     kind = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_int64, ctypes.c_float)
     return code, kind(code.address("spin")), 2 * lanes * CHAINS
 

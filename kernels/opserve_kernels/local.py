@@ -101,13 +101,13 @@ def run_on(
     return {spelling: out.get(spelling, written[name]) for spelling, name in call.wanted.items()}
 
 
-class _Call(NamedTuple):
+class _Ready(NamedTuple):
     executable: Executable
     buffers: dict[str, str]  # the op's name for each output in `out`, to the caller's
     wanted: dict[str, str]  # the caller's name for an output, to the op's
 
 
-_calls: Cache[_Call] = Cache(256)
+_calls: Cache[_Ready] = Cache(256)
 _attrs: Cache[tuple[list[Attrs], Hashable]] = Cache(256)
 
 
@@ -138,7 +138,7 @@ def _prepare(
     arrays: Mapping[str, HostArray],
     asked: tuple[str, ...] | None,
     out: tuple[str, ...],
-) -> _Call:
+) -> _Ready:
     try:
         wanted = {spelling: op.output_name(spelling) for spelling in (*(asked or ()), *out)}
     except OpError as error:
@@ -149,7 +149,7 @@ def _prepare(
     program = lower(Registry([op]), graph._replace(wants_all=asked is None), [attrs], specs)
     if asked is None:
         wanted = {buffers.get(name, name): name for name in program.results} | wanted
-    return _Call(backend.compile(program), buffers, wanted)
+    return _Ready(backend.compile(program), buffers, wanted)
 
 
 def _flat(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:

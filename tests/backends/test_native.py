@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from opserve_kernels.backends.llvm.jit import Compiled
+from opserve_kernels.backends.llvm.jit import MachineCode
 from opserve_kernels.backends.llvm.native import inlined, native, translate
 from opserve_kernels.backends.llvm.table import Table
 
@@ -54,7 +54,7 @@ def basket():
 
 
 def test_machine_code_gives_what_python_gives():
-    code = Compiled(translate(tally), simplify=True)
+    code = MachineCode(translate(tally), simplify=True)
     function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(code.address("tally"))
     own = basket()
     table = Table(basket())

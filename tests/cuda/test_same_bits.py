@@ -97,9 +97,9 @@ BUGS_IN_MAPS = {
     "the struct gains a field": ("i64 first, end;", "i64 first, end, more;"),
 }
 BUGS_IN_ROWS = {
-    "lanes fold upward": ("half = TEAM / 2; half; half /= 2", "half = 1; half < TEAM; half *= 2"),
-    "a lane skips the shuffle": ("half; half /= 2", "half > threadIdx.x % TEAM; half /= 2"),
-    "every lane stores the total": ("if (threadIdx.x % TEAM == 0) ", ""),
+    "lanes fold upward": ("half = CREW / 2; half; half /= 2", "half = 1; half < CREW; half *= 2"),
+    "a lane skips the shuffle": ("half; half /= 2", "half > threadIdx.x % CREW; half /= 2"),
+    "every lane stores the total": ("if (threadIdx.x % CREW == 0) ", ""),
     "a row's block is short": ("patch.left + SPAN,", "patch.left + SPAN - 1,"),
     "a row passes its end": ("column < patch.right", "column <= patch.right"),
     "a band enters the next group": ("group_top + rows.terms)", "group_top + rows.terms + 1)"),

@@ -142,6 +142,6 @@ def test_an_op_that_centres_its_rows_runs_alone_whatever_its_flag_says(pool, tog
     graph = {"arguments": ["x"], "nodes": nodes, "outputs": ["y"]}
     described = store(pool, "centred", graph, params={"batch": "true"})
     assert not described["batch"]
-    assert described["runs_alone"] == "centred: node 1 (subtract) lets one row read another"
+    assert described["runs_alone"] == "in centred: node 1 (subtract), one row can read another"
     bodies = [{"inputs": {"x": [[n], [3 * n]]}} for n in range(4)]
     assert_stays_alone(pool, together, "centred", bodies, [[[-n], [n]] for n in range(4)])

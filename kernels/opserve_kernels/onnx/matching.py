@@ -13,7 +13,7 @@ _COMMUTATIVE = ("Add", "Mul")
 _finfo: Any = ml_dtypes.finfo  # NumPy's, and bfloat16 too
 
 
-class Call:
+class Apply:
     """A value that one operator makes from values that match `inputs`."""
 
     def __init__(self, operator: str, *inputs: "Pattern") -> None:
@@ -35,7 +35,7 @@ class Static(NamedTuple):
 
 
 # A name matches any value, and the same one each time. A number matches a constant of that value.
-Pattern = Call | Either | Static | str | float
+Pattern = Apply | Either | Static | str | float
 
 
 class Match(NamedTuple):
@@ -71,7 +71,7 @@ class Matcher:
 
     def _value(self, pattern: Pattern, name: str, match: Match) -> Iterator[Match]:
         node = self._producers.get(name)
-        if isinstance(pattern, Call):
+        if isinstance(pattern, Apply):
             if node and node.operator.name == pattern.operator and not node.is_static:
                 match = match._replace(nodes=match.nodes | {node})
                 yield from self._values(pattern.inputs, node.inputs, match)

@@ -15,7 +15,7 @@ from opserve_kernels.ir.formula.expr import Expr, select
 from opserve_kernels.ir.gradients import recomputed
 from opserve_kernels.ir.tensor import Tensor
 from opserve_kernels.onnx.context import Context, axis_of
-from opserve_kernels.onnx.matching import Call, Either, Match, Matcher, Pattern, Static
+from opserve_kernels.onnx.matching import Apply, Either, Match, Matcher, Pattern, Static
 from opserve_kernels.onnx.model import Model, Node, Operator
 from opserve_kernels.onnx.operators.attention import SWAP_HEADS
 from opserve_kernels.onnx.operators.elementwise import GELUS
@@ -31,42 +31,44 @@ Attributes = dict[str, Any] | None  # None rejects a match
 
 
 def _maybe(operator: str, value: Pattern, other: Pattern) -> Pattern:
-    return Either(Call(operator, value, other), value)
+    return Either(Apply(operator, value, other), value)
 
 
 def _over_root_mean_square(x: Pattern) -> Pattern:
-    square = Either(Call("Pow", x, 2), Call("Mul", x, x))
-    root = Call("Sqrt", Call("Add", Call("ReduceMean", square), "epsilon"))
-    inverse = Either(Call("Reciprocal", root), Call("Div", 1, root))
-    return _maybe("Mul", Either(Call("Div", x, root), Call("Mul", x, inverse)), "weight")
+    square = Either(Apply("Pow", x, 2), Apply("Mul", x, x))
+    root = Apply("Sqrt", Apply("Add", Apply("ReduceMean", square), "epsilon"))
+    inverse = Either(Apply("Reciprocal", root), Apply("Div", 1, root))
+    return _maybe("Mul", Either(Apply("Div", x, root), Apply("Mul", x, inverse)), "weight")
 
 
 def _half_of_x_times(odd: Pattern) -> Pattern:
     """½·x·(1 + odd), in any grouping."""
-    gate = Call("Add", odd, 1)
+    gate = Apply("Add", odd, 1)
     groupings = (("x", gate, 0.5), ("x", 0.5, gate), (gate, 0.5, "x"))
-    return Either(*(Call("Mul", Call("Mul", a, b), c) for a, b, c in groupings))
+    return Either(*(Apply("Mul", Apply("Mul", a, b), c) for a, b, c in groupings))
 
 
 _LAYER_NORM = _maybe(
-    "Add", _over_root_mean_square(Call("Sub", "x", Call("ReduceMean", "x"))), "bias"
+    "Add", _over_root_mean_square(Apply("Sub", "x", Apply("ReduceMean", "x"))), "bias"
 )
 _RMS_NORM = _over_root_mean_square("x")
 _GELU = _half_of_x_times(
-    Call("Erf", Either(Call("Div", "x", math.sqrt(2)), Call("Mul", "x", math.sqrt(0.5))))
+    Apply("Erf", Either(Apply("Div", "x", math.sqrt(2)), Apply("Mul", "x", math.sqrt(0.5))))
 )
-_CUBE = Either(Call("Pow", "x", 3), Call("Mul", "x", Call("Mul", "x", "x")))
-_CUBIC = Call("Add", "x", Call("Mul", _CUBE, 0.044715))
-_TANH_GELU = _half_of_x_times(Call("Tanh", Call("Mul", _CUBIC, math.sqrt(2 / math.pi))))
-_SCORES = Call(
+_CUBE = Either(Apply("Pow", "x", 3), Apply("Mul", "x", Apply("Mul", "x", "x")))
+_CUBIC = Apply("Add", "x", Apply("Mul", _CUBE, 0.044715))
+_TANH_GELU = _half_of_x_times(Apply("Tanh", Apply("Mul", _CUBIC, math.sqrt(2 / math.pi))))
+_SCORES = Apply(
     "MatMul", _maybe("Mul", "query", Static("of_query")), _maybe("Mul", "key", Static("of_key"))
 )
-_SCALED = Either(Call("Div", _SCORES, Static("divisor")), _maybe("Mul", _SCORES, Static("factor")))
-_WEIGHTS = Call("Softmax", _maybe("Add", _maybe("Add", _SCALED, "bias"), "mask"))
-_GUARDED = Call("Where", Either(Call("IsNaN", _WEIGHTS), "hidden"), 0, _WEIGHTS)
-_ATTENTION = Call("MatMul", Either(_GUARDED, _WEIGHTS), "value")
-_BELOW_PEAK = Call("Sub", "x", Call("ReduceMax", "x"))
-_LOG_SOFTMAX = Call("Sub", _BELOW_PEAK, Call("Log", Call("ReduceSum", Call("Exp", _BELOW_PEAK))))
+_SCALED = Either(Apply("Div", _SCORES, Static("divisor")), _maybe("Mul", _SCORES, Static("factor")))
+_WEIGHTS = Apply("Softmax", _maybe("Add", _maybe("Add", _SCALED, "bias"), "mask"))
+_GUARDED = Apply("Where", Either(Apply("IsNaN", _WEIGHTS), "hidden"), 0, _WEIGHTS)
+_ATTENTION = Apply("MatMul", Either(_GUARDED, _WEIGHTS), "value")
+_BELOW_PEAK = Apply("Sub", "x", Apply("ReduceMax", "x"))
+_LOG_SOFTMAX = Apply(
+    "Sub", _BELOW_PEAK, Apply("Log", Apply("ReduceSum", Apply("Exp", _BELOW_PEAK)))
+)
 
 
 def _common_axes(match: Match) -> tuple[int, ...] | None:

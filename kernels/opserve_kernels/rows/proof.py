@@ -47,9 +47,9 @@ from opserve_kernels.rows.views import (
     through_copy,
 )
 
-_MIXES = "lets one row read another"
-_RANDOM = "draws random numbers, by each element's place"
-_BY_PLACE = "depends on a row's place among the rows"
+_MIXES = "one row can read another"
+_RANDOM = "random numbers are drawn by each element's place"
+_BY_PLACE = "a row depends on its place among the rows"
 
 
 class RowsMixError(Exception):
@@ -132,12 +132,12 @@ class _Proof:
         return _digest([*results], specs, [*map(named, results.values())], sorted(checks))
 
     def _refuse(self, cause: str) -> RowsMixError:
-        return RowsMixError(f"{self._subject} {cause}")
+        return RowsMixError(f"in {self._subject}, {cause}")
 
     def _result(self, name: str, tensor: Tensor) -> list[View]:
         self._subject = f"the output {name}"
         if tensor.shape[:1] != (self._rows,):
-            raise self._refuse("does not have the inputs' rows as its first axis")
+            raise self._refuse("the first axis is not the inputs' rows")
         axis = RowAxis(0, 1) if self._rows > 1 else None
         return [self._read(tensor, axis)] if tensor.size else []
 
@@ -146,7 +146,7 @@ class _Proof:
         if (first_bad := self._indices.get(step.reads[0].storage)) is None:
             return [step.expected]
         if first_bad.item() < math.prod(step.shape):
-            raise self._refuse("has an index that is always out of range")
+            raise self._refuse("an index is always out of range")
         return []
 
     def _read(self, tensor: Tensor, axis: RowAxis | None, shape: Shape | None = None) -> View:
@@ -219,7 +219,7 @@ class _Proof:
             case Assemble():
                 action, views = self._assemble(step, axis)
             case _:
-                raise self._refuse("is not known to keep rows apart")
+                raise self._refuse("a step is not known to keep rows apart")
         return _RowStep(Share(out.storage, run), (type(step).__name__, action), views, is_copy)
 
     def _expect_other_axis(self, axis: RowAxis | None, number: int) -> None:

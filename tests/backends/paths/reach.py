@@ -26,7 +26,7 @@ class NativeConditions:
 
         def is_true(function, node):
             flag, owner = translate(function, node), function._function
-            if owner.__module__.endswith(".team") and owner.__name__ != "_do":
+            if owner.__module__.endswith(".crew") and owner.__name__ != "_do":
                 return flag  # how the threads meet depends on timing
             where = getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
             key = f"{owner.__name__}: {ast.unparse(node)}", owner, where
@@ -139,14 +139,14 @@ class ProductCrossings:
         self.case, describe = None, backend.product_tiles
 
         def product_tiles(packer, task, threads):
-            record, tickets = describe(packer, task, threads)
+            record, pieces = describe(packer, task, threads)
             if self.case:
                 left, right = self.case.views[:2]
                 has = [_name_of(task.product.format), *(f"left {view}" for view in left)]
                 for kind in (kind for kind, is_it in kinds.items() if is_it(task, record)):
                     for what in (*has, *(f"right {view}" for view in right)):
                         self._reached[f"a product {kind}, {what}"] = True
-            return record, tickets
+            return record, pieces
 
         backend.product_tiles = product_tiles
 

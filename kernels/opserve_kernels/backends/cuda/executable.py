@@ -140,7 +140,7 @@ class CudaExecutable(Executable):
         by_task: bool = False,
         commit: Commit = None,
     ) -> Generator[bool]:
-        run = _Run(self, attrs, arrays)
+        run = _Execution(self, attrs, arrays)
         try:
             run.allocate_arena()
             for number, work in enumerate(self._works):
@@ -161,7 +161,7 @@ class CudaExecutable(Executable):
             self.backend.finish()  # the caller may free its arrays, and unload the kernels
 
 
-class _Run:
+class _Execution:
     """The device memory of one run. A host array has a device copy only while that is needed."""
 
     def __init__(

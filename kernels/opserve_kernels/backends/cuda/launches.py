@@ -51,14 +51,14 @@ def pass_launch(task: Pass, memory: MemoryMap) -> Launch:
             fields.append(argument)
     if not task.totals:
         return Launch(body, task.size, map_shape(body).tile, fields)
-    team, band, span = patch_shape(body)
+    crew, band, span = patch_shape(body)
     rows = task.size // task.columns
     terms = task.terms or rows
     spans, bands = -(-task.columns // span), -(-terms // band)
     geometry: list[Field] = [task.columns, spans, terms, bands]
     totals = [memory.place(total) for total in task.totals]
     patches = rows // terms * bands * spans
-    return Launch(body, patches, THREADS // team, geometry + fields + totals)
+    return Launch(body, patches, THREADS // crew, geometry + fields + totals)
 
 
 def _views(memory: MemoryMap, *tensors: Tensor) -> list[Field]:

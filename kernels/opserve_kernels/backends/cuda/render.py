@@ -72,7 +72,7 @@ class MapShape(NamedTuple):
 class PatchShape(NamedTuple):
     """How a kernel with reductions divides its elements among threads."""
 
-    team: int  # the threads that work on one patch
+    crew: int  # the threads that work on one patch
     band: int  # its rows
     span: int  # its columns
 
@@ -250,9 +250,9 @@ def _rows_kernel(body: Body) -> str:
             per_element.append(
                 f"add_to_column<{name}>({stored}, total{n}, out.term{n}, row, patch);"
             )
-    team, band, span = patch_shape(body)
+    crew, band, span = patch_shape(body)
     return f"""\
-enum {{ TEAM = {team}, BAND = {band}, SPAN = {span} }};
+enum {{ CREW = {crew}, BAND = {band}, SPAN = {span} }};
 
 {_file("elements")}
 {_file("rows")}
@@ -266,15 +266,15 @@ struct Arguments {{
 }};
 
 {_SIGNATURE} {{
-    FOR_EACH_ITEM(item, TEAM) {{
+    FOR_EACH_ITEM(item, CREW) {{
         const Patch patch = find_patch(args.rows, item);
-        const i64 first_column = patch.left + threadIdx.x % TEAM;
+        const i64 first_column = patch.left + threadIdx.x % CREW;
 {indented(per_patch, 2)}
 #pragma unroll 1
         for (i64 row = patch.top; row < patch.bottom; ++row) {{
 {indented(per_row, 3)}
 #pragma unroll 1
-            for (i64 column = first_column; column < patch.right; column += TEAM) {{
+            for (i64 column = first_column; column < patch.right; column += CREW) {{
                 Outputs out = formula({{{", ".join(inputs)}}});
 {indented(per_element, 4)}
             }}

@@ -9,7 +9,7 @@ struct Rows {
     i64 columns, spans, terms, bands;
 };
 
-// Where one band crosses one span. A team of threads does it a row at a time.
+// Where one band crosses one span. A crew of threads does it a row at a time.
 struct Patch {
     i64 band, span, top, bottom, left, right;
 };
@@ -30,16 +30,16 @@ INLINE Patch find_patch(const Rows& rows, i64 number) {
 template <typename Reducer, typename T>
 INLINE void finish_row(T* stored, T total) {
 #pragma unroll
-    for (int half = TEAM / 2; half; half /= 2)
+    for (int half = CREW / 2; half; half /= 2)
         total = Reducer::combine(total, __shfl_down_sync(0xFFFFFFFFu, total, half));
-    if (threadIdx.x % TEAM == 0) *stored = total;
+    if (threadIdx.x % CREW == 0) *stored = total;
 }
 
 // A thread that works alone has one column, whose total stays in a register. In a warp it has too
 // many for that, so they stay in memory.
 template <typename Reducer, typename T>
 INLINE void add_to_column(T* stored, T& total, T term, i64 row, const Patch& patch) {
-    if (TEAM > 1) total = row == patch.top ? Reducer::neutral() : *stored;
+    if (CREW > 1) total = row == patch.top ? Reducer::neutral() : *stored;
     total = Reducer::combine(total, term);
-    if (TEAM > 1 || row + 1 == patch.bottom) *stored = total;
+    if (CREW > 1 || row + 1 == patch.bottom) *stored = total;
 }

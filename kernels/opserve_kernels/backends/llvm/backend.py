@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 
 from opserve_kernels.backends.base import Commit, Executable, value_of
 from opserve_kernels.backends.cpu import CpuBackend, release_pages
-from opserve_kernels.backends.llvm import team
+from opserve_kernels.backends.llvm import crew
 from opserve_kernels.backends.llvm.attend.describe import attend_tiles
 from opserve_kernels.backends.llvm.block_tiles import block_tiles
 from opserve_kernels.backends.llvm.indexing import indexing, indexing_work, table_copy
@@ -31,28 +31,28 @@ from opserve_kernels.ops.attrs import Attrs
 NANOSECONDS_PER_THREAD = 15_000  # with less work than this for each, another thread saves nothing
 
 _KINDS = {
-    Gather: team.GATHER,
-    Scatter: team.SCATTER,
-    WriteRows: team.WRITE_ROWS,
-    TopK: team.TOP_K,
-    Check: team.CHECK,
+    Gather: crew.GATHER,
+    Scatter: crew.SCATTER,
+    WriteRows: crew.WRITE_ROWS,
+    TopK: crew.TOP_K,
+    Check: crew.CHECK,
 }
-_DONE, _HAS_FAILED, _SHARES, _TICKETS, _SLOTS = map(
-    list(fields_of(team.Run)).index, ("done", "has_failed", "shares", "tickets", "slots")
+_DONE, _HAS_FAILED, _SHARES, _PIECES, _SLOTS = map(
+    list(fields_of(crew.Progress)).index, ("done", "has_failed", "shares", "pieces", "slots")
 )
 
 
 def _entries(packer: Packer, task: Task, threads: int) -> Sequence[tuple[int, object, int]]:
-    """The kind, record and number of tickets of each entry that a task becomes."""
+    """The kind, record and number of pieces of each entry that a task becomes."""
     packer.begin_task()
     if isinstance(task, Blocked):
-        return [(team.BLOCKS, *each) for each in block_tiles(packer, task, threads)]
+        return [(crew.BLOCKS, *each) for each in block_tiles(packer, task, threads)]
     if isinstance(task, Attend):
-        return [(team.ATTEND, *attend_tiles(packer, task, threads))]
+        return [(crew.ATTEND, *attend_tiles(packer, task, threads))]
     if isinstance(task, Product):
         task = Tiled(task, (), 0, frozenset())
     if isinstance(task, Tiled) and task.product:
-        return [(team.PRODUCT, *product_tiles(packer, task, threads))]
+        return [(crew.PRODUCT, *product_tiles(packer, task, threads))]
     if isinstance(task, Tiled):
         cut = packer.tiles(task.passes, task.rows, task.locals)
     elif isinstance(task, Pass) and task.columns:
@@ -61,9 +61,9 @@ def _entries(packer: Packer, task: Task, threads: int) -> Sequence[tuple[int, ob
         cut = packer.map(task)
     else:
         record = indexing(packer, task)
-        first = [(team.COPY, *table_copy(packer, task))] if isinstance(task, WriteRows) else []
-        return [*first, (_KINDS[type(task)], record, -(-record.units // record.units_per_ticket))]
-    return [(team.TILES, cut, -(-cut.tiles // cut.tiles_per_ticket))]
+        first = [(crew.COPY, *table_copy(packer, task))] if isinstance(task, WriteRows) else []
+        return [*first, (_KINDS[type(task)], record, -(-record.units // record.units_per_piece))]
+    return [(crew.TILES, cut, -(-cut.tiles // cut.tiles_per_piece))]
 
 
 def _nanoseconds(part: Task) -> float:
@@ -88,20 +88,20 @@ class LlvmExecutable(Executable):
         self._weights = packed_operands(program, self.plan, resident, width) if resident else {}
         addresses = {tensor: address_of(weight) for tensor, weight in self._weights.items()}
         packer, entries = Packer(self.plan.places, addresses, self.plan.overwrites, self.code), []
-        self._tickets, self._checks, shared_time, widest = 0, {}, 0.0, 1
+        self._pieces, self._checks, shared_time, widest = 0, {}, 0.0, 1
         self._task_ends = array("q")
         for task in self.plan.tasks:
-            for kind, record, tickets in _entries(packer, task, backend.threads):
-                entries.append(team.Entry(kind, self._tickets, self._tickets + tickets, record))
-                self._tickets, widest = self._tickets + tickets, max(widest, tickets)
-            self._task_ends.append(self._tickets)
-            shared_time += sum(map(_nanoseconds, parts_of(task))) if tickets > 1 else 0
+            for kind, record, pieces in _entries(packer, task, backend.threads):
+                entries.append(crew.Entry(kind, self._pieces, self._pieces + pieces, record))
+                self._pieces, widest = self._pieces + pieces, max(widest, pieces)
+            self._task_ends.append(self._pieces)
+            shared_time += sum(map(_nanoseconds, parts_of(task))) if pieces > 1 else 0
             if isinstance(task, Check):
-                self._checks[self._tickets] = task
-        # The first task and the end ticket of each part that runs with no return to Python.
-        self._stages = [(0, self._tickets)]
+                self._checks[self._pieces] = task
+        # The first task and the end piece of each part that runs with no return to Python.
+        self._stages = [(0, self._pieces)]
         if first := self.plan.first_update:
-            self._stages = [(0, self._task_ends[first - 1]), (first, self._tickets)]
+            self._stages = [(0, self._task_ends[first - 1]), (first, self._pieces)]
         self.threads = max(
             1, min(backend.threads, widest, int(shared_time / NANOSECONDS_PER_THREAD))
         )
@@ -133,21 +133,21 @@ class LlvmExecutable(Executable):
         needed = arena_bytes + self.threads * self.scratch_bytes
         arena = self.backend.take_arena(needed)
         start = address_of(arena)
-        fixed = (self._tickets, self._table.address, start + arena_bytes, self.scratch_bytes)
+        fixed = (self._pieces, self._table.address, start + arena_bytes, self.scratch_bytes)
         given = (scalars.buffer_info()[0], address_of(pause), 0, start, *map(address_of, arrays))
-        # A team.Run, its slots, a gap, and each thread's share.
+        # A crew.Progress, its slots, a gap, and each thread's share.
         run = array("q", (0, 0, 0, self.threads, *fixed, *given))
-        run.frombytes(bytes((1 + self.threads) * team.SHARE_BYTES))
+        run.frombytes(bytes((1 + self.threads) * crew.SHARE_BYTES))
         address, words = run.buffer_info()
         run[_SLOTS] = address + (_SLOTS + 1) * WORD
-        run[_SHARES] = address + words * WORD - self.threads * team.SHARE_BYTES
+        run[_SHARES] = address + words * WORD - self.threads * crew.SHARE_BYTES
         try:
             for first, end in enumerate(self._task_ends) if by_task else self._stages:
                 if commit and first == self.plan.first_update and not commit():
                     return
-                run[_TICKETS] = end
+                run[_PIECES] = end
                 while True:
-                    self.backend.team.run(address, self.threads)
+                    self.backend.crew.run(address, self.threads)
                     if run[_HAS_FAILED]:
                         self._raise(self._checks[run[_HAS_FAILED]], arena)
                     if run[_DONE] == end:
@@ -174,7 +174,7 @@ class LlvmBackend(CpuBackend):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self.team = team.team()
+        self.crew = crew.crew()
         self.description = f"{host_cpu()} {self.description}"
 
     def compile(self, program: Program) -> Executable:

@@ -116,7 +116,7 @@ def _part(
 
 
 def block_tiles(packer: Packer, task: Blocked, threads: int) -> list[tuple[Blocks, int]]:
-    """Records that must run in order, each with its number of tickets."""
+    """Records that must run in order, each with its number of pieces."""
     span = min(task.rows, CHAIN) if task.summing else task.rows
     block_rows = _block_rows(task, span, threads)
     _place_locals(packer, task, block_rows)
@@ -126,10 +126,10 @@ def block_tiles(packer: Packer, task: Blocked, threads: int) -> list[tuple[Block
     for part, place in zip(task.parts, kept, strict=True):
         with packer.part_of_task():
             parts.append(_part(packer, task, part, place, block_rows))
-    ticket_rows = span if task.summing else block_rows
-    tickets = -(-span // ticket_rows)
-    shape = (block_rows, ticket_rows, tickets, len(parts), parts)
+    piece_rows = span if task.summing else block_rows
+    pieces = -(-span // piece_rows)
+    shape = (block_rows, piece_rows, pieces, len(parts), parts)
     return [
-        (Blocks(task.rows, first, min(first + span, task.rows), *shape), task.matrices * tickets)
+        (Blocks(task.rows, first, min(first + span, task.rows), *shape), task.matrices * pieces)
         for first in range(0, task.rows, span)
     ]

@@ -39,14 +39,14 @@ class ByRows:
 @dataclass(slots=True)
 class Blocks:
     """Some rows of every matrix. If a part is SUMMING, they are one chain of its terms, and a
-    ticket is all of them. Otherwise a ticket is a block."""
+    piece is all of them. Otherwise a piece is a block."""
 
     matrix_rows: int
     first_row: int
     end_row: int
     block_rows: int
-    ticket_rows: int
-    tickets_per_matrix: int
+    piece_rows: int
+    pieces_per_matrix: int
     count: int
     parts: list[Part]
 
@@ -100,10 +100,10 @@ def _add_rows(thread: Thread, task: ProductTiles, matrix: int, first: int, count
 
 
 @native
-def run_blocks(thread: Thread, task: Blocks, ticket: int) -> None:
-    matrix = ticket // task.tickets_per_matrix
-    start = task.first_row + ticket % task.tickets_per_matrix * task.ticket_rows
-    end = min(start + task.ticket_rows, task.end_row)
+def run_blocks(thread: Thread, task: Blocks, piece: int) -> None:
+    matrix = piece // task.pieces_per_matrix
+    start = task.first_row + piece % task.pieces_per_matrix * task.piece_rows
+    end = min(start + task.piece_rows, task.end_row)
     for first in range(start, end, task.block_rows):
         rows, thread.block_row = (
             min(task.block_rows, end - first),

@@ -18,13 +18,13 @@ from opserve_kernels.backends.llvm.machine import (
 )
 from opserve_kernels.backends.llvm.native import WORD, inlined, native
 from opserve_kernels.backends.llvm.passes import Thread
-from opserve_kernels.backends.llvm.tiling import TICKET, Packer
+from opserve_kernels.backends.llvm.tiling import PIECE, Packer
 from opserve_kernels.dtypes import ITEM_BYTES
 from opserve_kernels.ir.steps import Check, Gather, Scatter, TopK, WriteRows
 from opserve_kernels.ir.tensor import Tensor
 
 SCATTERED_COLUMNS = 256  # in one unit of work; no two threads ever add to the same element
-COPIED_BYTES = 2 << 20  # in a ticket. A write in place passes over those, so they are few.
+COPIED_BYTES = 2 << 20  # in a piece. A write in place passes over those, so they are few.
 IndexStep = Gather | Scatter | WriteRows | TopK | Check
 
 
@@ -51,7 +51,7 @@ class Indexing:
     count: int
     inner: int
     units: int
-    units_per_ticket: int
+    units_per_piece: int
 
 
 @dataclass(slots=True)
@@ -85,11 +85,11 @@ def _index_at(thread: Thread, task: Indexing, outer: int, middle: int, inner: in
 
 
 @native
-def run_gather(thread: Thread, task: Indexing, ticket: int) -> None:
+def run_gather(thread: Thread, task: Indexing, piece: int) -> None:
     """A unit is one index's row of the result."""
-    first, item = ticket * task.units_per_ticket, task.table.item
+    first, item = piece * task.units_per_piece, task.table.item
     run = task.inner if task.index.inner == 0 else 1  # the elements that share an index
-    for unit in range(first, min(first + task.units_per_ticket, task.units)):
+    for unit in range(first, min(first + task.units_per_piece, task.units)):
         outer, middle = unit // task.count, unit % task.count
         for inner in range(0, task.inner, run):
             index = _index_at(thread, task, outer, middle, inner)
@@ -114,11 +114,11 @@ def _add_run(target: int, source: int, step: int, count: int, item: int) -> None
 
 
 @native
-def run_scatter(thread: Thread, task: Indexing, ticket: int) -> None:
+def run_scatter(thread: Thread, task: Indexing, piece: int) -> None:
     """A unit is some columns of one matrix of the table."""
-    first, item = ticket * task.units_per_ticket, task.table.item
+    first, item = piece * task.units_per_piece, task.table.item
     strips = (task.inner + SCATTERED_COLUMNS - 1) // SCATTERED_COLUMNS
-    for unit in range(first, min(first + task.units_per_ticket, task.units)):
+    for unit in range(first, min(first + task.units_per_piece, task.units)):
         outer, start = unit // strips, unit % strips * SCATTERED_COLUMNS
         width = min(SCATTERED_COLUMNS, task.inner - start)
         together = task.limit if strips == 1 else 1  # the rows that are contiguous
@@ -134,19 +134,19 @@ def run_scatter(thread: Thread, task: Indexing, ticket: int) -> None:
 
 
 @native
-def copy_table(thread: Thread, task: TableCopy, ticket: int) -> None:
+def copy_table(thread: Thread, task: TableCopy, piece: int) -> None:
     source, target = _at(thread, task.source, 0, 0, 0), _at(thread, task.target, 0, 0, 0)
     if source != target:
-        done = ticket * COPIED_BYTES
+        done = piece * COPIED_BYTES
         copy_bytes(target + done, source + done, min(COPIED_BYTES, task.nbytes - done))
 
 
 @native
-def run_write_rows(thread: Thread, task: Indexing, ticket: int) -> None:
+def run_write_rows(thread: Thread, task: Indexing, piece: int) -> None:
     """A unit is some columns of one matrix of the table."""
-    first, item = ticket * task.units_per_ticket, task.table.item
+    first, item = piece * task.units_per_piece, task.table.item
     strips = (task.inner + SCATTERED_COLUMNS - 1) // SCATTERED_COLUMNS
-    for unit in range(first, min(first + task.units_per_ticket, task.units)):
+    for unit in range(first, min(first + task.units_per_piece, task.units)):
         outer, start = unit // strips, unit % strips * SCATTERED_COLUMNS
         width = min(SCATTERED_COLUMNS, task.inner - start)
         for middle in range(task.count):
@@ -180,10 +180,10 @@ def _sift(keys: int, step: int, heap: int, size: int, hole: int, place: int) -> 
 
 
 @native
-def run_top_k(thread: Thread, task: Indexing, ticket: int) -> None:
+def run_top_k(thread: Thread, task: Indexing, piece: int) -> None:
     """A unit is a row. The best places so far are a heap in the result, which is then sorted."""
-    first, k, step = ticket * task.units_per_ticket, task.count, task.table.middle
-    for row in range(first, min(first + task.units_per_ticket, task.units)):
+    first, k, step = piece * task.units_per_piece, task.count, task.table.middle
+    for row in range(first, min(first + task.units_per_piece, task.units)):
         keys, heap = _at(thread, task.table, row, 0, 0), _at(thread, task.index, row, 0, 0)
         for done in range(k):
             _sift(keys, step, heap, k, k - 1 - done, k - 1 - done)
@@ -208,7 +208,7 @@ def _strided(packer: Packer, tensor: Tensor) -> Strided:
 
 
 def table_copy(packer: Packer, step: WriteRows) -> tuple[TableCopy, int]:
-    """What comes before the rows are written, and its number of tickets."""
+    """What comes before the rows are written, and its number of pieces."""
     nbytes = step.out.storage.nbytes
     record = TableCopy(_strided(packer, step.reads[0]), _strided(packer, step.out), nbytes)
     return record, -(-nbytes // COPIED_BYTES)
@@ -236,4 +236,4 @@ def indexing(packer: Packer, step: IndexStep) -> Indexing:
             return Indexing(place, place, place, math.prod(shape), 1, 1, 1, 1)
     sizes = table.shape[1], index.shape[1], table.shape[-1]
     tensors = _strided(packer, table), _strided(packer, index), _strided(packer, picked)
-    return Indexing(*tensors, *sizes, units, max(1, TICKET * units // indexing_work(step)))
+    return Indexing(*tensors, *sizes, units, max(1, PIECE * units // indexing_work(step)))

@@ -82,7 +82,7 @@ def _object_file(source: str, simplify: bool) -> bytes:
             llvm.set_option("opserve", "-enable-misched=true")
 
 
-class Compiled:
+class MachineCode:
     """Machine code, which is freed with this object."""
 
     def __init__(self, source: str, *, simplify: bool = False) -> None:

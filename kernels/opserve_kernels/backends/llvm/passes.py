@@ -82,7 +82,7 @@ class Tiles:
     row_blocks: int  # in a group
     column_blocks: int
     tiles: int
-    tiles_per_ticket: int
+    tiles_per_piece: int
     count: int
     calls: list[KernelCall]
 
@@ -187,9 +187,9 @@ def run_tile(thread: Thread, task: Tiles, first_row: int, rows: int, column_bloc
 
 
 @native
-def run_tiles(thread: Thread, task: Tiles, ticket: int) -> None:
-    first = ticket * task.tiles_per_ticket
-    for tile in range(first, min(first + task.tiles_per_ticket, task.tiles)):
+def run_tiles(thread: Thread, task: Tiles, piece: int) -> None:
+    first = piece * task.tiles_per_piece
+    for tile in range(first, min(first + task.tiles_per_piece, task.tiles)):
         block = tile // task.column_blocks
         skipped, thread.row_block = block % task.row_blocks * task.tile_rows, block
         first_row = block // task.row_blocks * task.group_rows + skipped

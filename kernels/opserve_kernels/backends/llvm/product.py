@@ -262,9 +262,9 @@ def multiply_tile(
 
 
 @native
-def run_product(thread: Thread, task: ProductTiles, ticket: int) -> None:
+def run_product(thread: Thread, task: ProductTiles, piece: int) -> None:
     grid = task.grid
-    block, across = ticket // grid.column_blocks, ticket % grid.column_blocks
+    block, across = piece // grid.column_blocks, piece % grid.column_blocks
     matrix, first_row = block // grid.row_blocks, block % grid.row_blocks * grid.tile_rows
     rows = min(grid.tile_rows, grid.rows - first_row)
     multiply_tile(thread, task, matrix, first_row, rows, across * grid.tile_columns)

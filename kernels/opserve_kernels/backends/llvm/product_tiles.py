@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from opserve_kernels.backends.llvm import operands
 from opserve_kernels.backends.llvm.copying import ENDLESS
-from opserve_kernels.backends.llvm.jit import Compiled, host_features, host_registers
+from opserve_kernels.backends.llvm.jit import MachineCode, host_features, host_registers
 from opserve_kernels.backends.llvm.microkernel import (
     HEIGHTS,
     TALL,
@@ -52,7 +52,9 @@ FLOPS_PER_NANOSECOND = 80
 Tile = tuple[int, int]  # its rows and columns
 NO_PREFETCHING = Prefetching(0, 0, 0)
 
-_compiled = functools.cache(Compiled)  # formats that differ only in the left operand share theirs
+_compiled = functools.cache(
+    MachineCode
+)  # formats that differ only in the left operand share theirs
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opserve_kernels.backends.base import CACHED_KERNEL_BYTES, Code
 from opserve_kernels.backends.llvm import passes as native
 from opserve_kernels.backends.llvm.copying import Axes
-from opserve_kernels.backends.llvm.jit import Compiled
+from opserve_kernels.backends.llvm.jit import MachineCode
 from opserve_kernels.backends.llvm.render import is_light, render
 from opserve_kernels.cache import cached
 from opserve_kernels.compiler.memory import Place, aligned
@@ -28,7 +28,7 @@ from opserve_kernels.ir.parameter import Parameter
 from opserve_kernels.ir.tensor import Layout, Storage, Tensor, split_layout
 
 TILE = 2048  # elements; the arrays of a tile stay in the first-level cache
-TICKET = 8 * TILE  # what a thread claims at a time
+PIECE = 8 * TILE  # what a thread claims at a time
 SHORT_ROW = 64  # up to this, a row that is no whole number of vectors is packed with the next
 TURNED_TILE = 32, 128  # for a transposed operand, whose cache lines run down the columns
 # A result this large would leave the cache before it is read, so its lines need not be fetched to
@@ -39,17 +39,17 @@ _axes = functools.lru_cache(maxsize=1024)(Axes.of)
 
 
 @cached(CACHED_KERNEL_BYTES, lambda body, code: body.nbytes + code.nbytes)
-def compile_kernel(body: Body) -> Compiled:
+def compile_kernel(body: Body) -> MachineCode:
     """A long row's totals are reduced again, by a kernel that is made ready now."""
     for reducer, along_rows, term in body.reductions:
         rest = trace(plain_reduction(reducer, along_rows, body.instructions[term].dtype))
         if rest != body:
             compile_kernel(rest)
-    return Compiled(render(body))
+    return MachineCode(render(body))
 
 
 @cached(CACHED_KERNEL_BYTES, lambda _, both: sum(each.nbytes for each in both))
-def _prepared(kernel: Kernel) -> tuple[Body, Compiled]:
+def _prepared(kernel: Kernel) -> tuple[Body, MachineCode]:
     """A kernel is far quicker to look up than its body, which may have hundreds of instructions."""
     return trace(kernel), compile_kernel(trace(kernel))
 
@@ -112,7 +112,7 @@ class Packer:
         """The address of its code, and the offset of its scalars among a run's."""
         return self._linked(_prepared(kernel)[1], operands)
 
-    def _linked(self, code: Compiled, operands: Iterable[Access | Parameter]) -> tuple[int, int]:
+    def _linked(self, code: MachineCode, operands: Iterable[Access | Parameter]) -> tuple[int, int]:
         scalars = self._scalar_bytes
         self._code.add(code, code.nbytes)
         for operand in operands:
@@ -201,7 +201,7 @@ class Packer:
         is_packed = False
         if columns % LANES == 0 and not is_turned:
             # Arrays that are used where they lie need no room in the cache, and fewer calls.
-            most = TILE if any(axes[0][1] != 1 for axes in layouts if _moves(axes)) else TICKET
+            most = TILE if any(axes[0][1] != 1 for axes in layouts if _moves(axes)) else PIECE
             tile = max(1, TILE // columns), min(columns, most)
         elif columns <= SHORT_ROW:
             tile, is_packed = (whole_vectors(TILE // columns), columns), True
@@ -248,7 +248,7 @@ def _cut(
 ) -> native.Tiles:
     row_blocks, column_blocks = -(-group_rows // tile[0]), -(-columns // tile[1])
     count = rows // group_rows * row_blocks * column_blocks
-    share = max(1, TICKET // (tile[0] * max(tile[1], LANES * (not calls[0].is_packed))))
+    share = max(1, PIECE // (tile[0] * max(tile[1], LANES * (not calls[0].is_packed))))
     return native.Tiles(
         group_rows, *tile, row_blocks, column_blocks, count, share, len(calls), calls
     )

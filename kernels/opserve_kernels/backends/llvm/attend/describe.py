@@ -1,4 +1,4 @@
-"""Cut an `Attend` step into tickets, and describe it as the record that the native loops run."""
+"""Cut an `Attend` step into pieces, and describe it as the record that the native loops run."""
 
 import functools
 import operator
@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from opserve_kernels.backends.llvm.attend import records
+from opserve_kernels.backends.llvm.attend.pieces import run_attend
 from opserve_kernels.backends.llvm.attend.records import (
     Attending,
     Buffers,
@@ -16,10 +17,9 @@ from opserve_kernels.backends.llvm.attend.records import (
     Heads,
     Tile,
 )
-from opserve_kernels.backends.llvm.attend.tickets import run_attend
 from opserve_kernels.backends.llvm.attend.turning import turning_kernels
 from opserve_kernels.backends.llvm.copying import ENDLESS
-from opserve_kernels.backends.llvm.jit import Compiled
+from opserve_kernels.backends.llvm.jit import MachineCode
 from opserve_kernels.backends.llvm.microkernel import TALL, Sweep
 from opserve_kernels.backends.llvm.native import WORD, fields_of, translate
 from opserve_kernels.backends.llvm.product import WIDEST_PANEL
@@ -38,14 +38,14 @@ from opserve_kernels.ir.tensor import Tensor
 
 MOST_HEADS = 16  # in a tile
 MOST_ROWS = 2 * QUERY_BLOCK  # each tile packs its keys again, but wastes more beside the diagonal
-TICKETS_PER_THREAD = 4  # with fewer, some threads would wait for the longest
+PIECES_PER_THREAD = 4  # with fewer, some threads would wait for the longest
 _ABSENT = Heads(records.ABSENT, 0, 0, 0, 0, 0, 0, 0)
 _UNUSED = Formula(0, 0)
 
 
 @functools.cache
-def _loops() -> Compiled:
-    return Compiled(translate(run_attend), simplify=True)
+def _loops() -> MachineCode:
+    return MachineCode(translate(run_attend), simplify=True)
 
 
 class _Recipe:
@@ -145,19 +145,19 @@ def _heads(packer: Packer, tensor: Tensor | None, axes: HeadAxes) -> Heads:
     return Heads(slot, start + tensor.offset * item, item, tensor.shape[-1], *strides)
 
 
-def _ticket_shape(step: Attend, threads: int) -> tuple[int, int]:
-    """The rows and heads of the result in a ticket. They change no bit."""
+def _piece_shape(step: Attend, threads: int) -> tuple[int, int]:
+    """The rows and heads of the result in a piece. They change no bit."""
     batch, rows, heads, _ = step.out.shape
     group = heads // step.attention.key.shape[2]
     together = max(count for count in range(1, MOST_HEADS + 1) if group % count == 0)
     span, others = MOST_ROWS // together, batch * heads // together
-    while span > 1 and threads > 1 and others * -(-rows // span) < TICKETS_PER_THREAD * threads:
+    while span > 1 and threads > 1 and others * -(-rows // span) < PIECES_PER_THREAD * threads:
         span = span // 2 if span <= TALL else -(-span // (2 * TALL)) * TALL
     return min(span, rows), together
 
 
 def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending, int]:
-    """The step's record, and its number of tickets."""
+    """The step's record, and its number of pieces."""
     query, key, value, sequences, _, before, after, *_ = step.attention
     dtype, item = query.dtype, ITEM_BYTES[query.dtype]
     new_recipe = functools.partial(_Recipe, packer, dtype)
@@ -169,8 +169,8 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
     given = (_heads(packer, tensor, axes) for tensor, axes in step.by_heads)
     tensors: dict[str, Any] = dict(zip(names, given, strict=True))
     batch, rows, heads, _ = step.out.shape
-    ticket_rows, ticket_heads = _ticket_shape(step, threads)
-    row_tickets = -(-rows // ticket_rows)
+    piece_rows, piece_heads = _piece_shape(step, threads)
+    row_pieces = -(-rows // piece_rows)
     # A spare cache line keeps the rows of a tile in different sets of the cache.
     size = max(query.shape[3], value.shape[3])
     sums_row = (size + -size % WIDEST_PANEL) * item + CACHE_LINE
@@ -193,11 +193,11 @@ def attend_tiles(packer: Packer, step: Attend, threads: int) -> tuple[Attending,
         group=query.shape[2] // key.shape[2], sequences=sequences.query_starts.size - 1,
         longest=sequences.longest, page_rows=sequences.page_rows or ENDLESS,
         last_page=key.shape[1] // (sequences.page_rows or 1) - 1, before=before, after=after,
-        ticket_rows=ticket_rows, ticket_heads=ticket_heads, row_tickets=row_tickets,
+        piece_rows=piece_rows, piece_heads=piece_heads, row_pieces=row_pieces,
         stored=compile_microkernels(FORMATS[dtype, key.dtype, dtype]),
         working=compile_microkernels(FORMATS[dtype, dtype, dtype]), formulas=Formulas(*formulas),
         turning=turning_kernels(FORMATS[dtype, key.dtype, dtype]),
         tile=tile, sweep=sweep, buffers=buffers, places=list(map(packer.reserve, buffer_bytes)),
         sums_row=sums_row, scores_row=scores_row,
     )  # fmt: skip
-    return record, batch * heads // ticket_heads * row_tickets
+    return record, batch * heads // piece_heads * row_pieces

@@ -70,9 +70,9 @@ class Attending:
     last_page: int
     before: int
     after: int
-    ticket_rows: int
-    ticket_heads: int
-    row_tickets: int
+    piece_rows: int
+    piece_heads: int
+    row_pieces: int
     stored: Microkernels  # for keys and values
     working: Microkernels
     turning: list[int]  # the addresses of `turning_kernels`

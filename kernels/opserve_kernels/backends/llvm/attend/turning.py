@@ -6,7 +6,7 @@ one chain for each query would wait for its own last sum.
 
 import functools
 
-from opserve_kernels.backends.llvm.jit import Compiled, host_registers
+from opserve_kernels.backends.llvm.jit import MachineCode, host_registers
 from opserve_kernels.backends.llvm.microkernel import load_spread, load_widened, prefetch
 from opserve_kernels.backends.llvm.vectors import CACHE_LINE, TYPES, transposed
 from opserve_kernels.dtypes import ITEM_BYTES
@@ -99,9 +99,9 @@ finish:
 
 
 @functools.cache
-def _compiled(format: Format) -> Compiled:
+def _compiled(format: Format) -> MachineCode:
     lanes = host_registers().vector_bytes // ITEM_BYTES[format.sum]
-    return Compiled("\n".join(_function(format, lanes, 1 + n) for n in range(MOST_ROWS)))
+    return MachineCode("\n".join(_function(format, lanes, 1 + n) for n in range(MOST_ROWS)))
 
 
 def turning_kernels(format: Format) -> list[int]:

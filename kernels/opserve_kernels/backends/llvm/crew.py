@@ -1,10 +1,10 @@
 """The native loop that runs a plan, and the threads that share it.
 
-Every piece of every task has a ticket. A task's tickets are split evenly among the threads. Each
+Every task is cut into numbered pieces, which are split evenly among the threads. Each
 claims its own share first, so it tends to get the rows that are already in its core's cache, and
 then takes what is left of the others'. A piece starts only once all earlier tasks are done, and
 nothing else is ever waited for. So a helper may join late or not at all, and a run that is paused
-simply has tickets left.
+simply has pieces left.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ from opserve_kernels.backends.llvm.indexing import (
     run_top_k,
     run_write_rows,
 )
-from opserve_kernels.backends.llvm.jit import Compiled
+from opserve_kernels.backends.llvm.jit import MachineCode
 from opserve_kernels.backends.llvm.machine import (
     atomic_add,
     atomic_load,
@@ -70,18 +70,18 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_int)(ACQUIR
 @dataclass(slots=True)
 class Entry:
     kind: int
-    first_ticket: int
-    end_ticket: int
+    first_piece: int
+    end_piece: int
     record: Any
 
 
 @dataclass(slots=True)
-class Run:
+class Progress:
     done: int
     has_failed: int
     shares: int  # the address of the first thread's
     threads: int
-    tickets: int
+    pieces: int
     entries: list[Entry]
     scratch: int
     scratch_bytes: int
@@ -92,7 +92,7 @@ class Run:
 
 @dataclass(slots=True)
 class Share:
-    unclaimed: int  # every ticket of this thread's below it has been claimed
+    unclaimed: int  # every piece of this thread's below it has been claimed
 
 
 @dataclass(slots=True)
@@ -115,67 +115,67 @@ def _wait(looks: int) -> int:
 
 
 @inlined
-def _do(thread: Thread, run: Run, entry: Entry, ticket: int) -> None:
+def _do(thread: Thread, run: Progress, entry: Entry, piece: int) -> None:
     if entry.kind == TILES:
-        run_tiles(thread, record_at(Tiles, entry.record), ticket)
+        run_tiles(thread, record_at(Tiles, entry.record), piece)
     elif entry.kind == PRODUCT:
-        run_product(thread, record_at(ProductTiles, entry.record), ticket)
+        run_product(thread, record_at(ProductTiles, entry.record), piece)
     elif entry.kind == BLOCKS:
-        run_blocks(thread, record_at(Blocks, entry.record), ticket)
+        run_blocks(thread, record_at(Blocks, entry.record), piece)
     elif entry.kind == ATTEND:
-        call(record_at(Attending, entry.record).code, thread, entry.record, ticket)
+        call(record_at(Attending, entry.record).code, thread, entry.record, piece)
     elif entry.kind == GATHER:
-        run_gather(thread, record_at(Indexing, entry.record), ticket)
+        run_gather(thread, record_at(Indexing, entry.record), piece)
     elif entry.kind == SCATTER:
-        run_scatter(thread, record_at(Indexing, entry.record), ticket)
+        run_scatter(thread, record_at(Indexing, entry.record), piece)
     elif entry.kind == COPY:
-        copy_table(thread, record_at(TableCopy, entry.record), ticket)
+        copy_table(thread, record_at(TableCopy, entry.record), piece)
     elif entry.kind == WRITE_ROWS:
-        run_write_rows(thread, record_at(Indexing, entry.record), ticket)
+        run_write_rows(thread, record_at(Indexing, entry.record), piece)
     elif entry.kind == TOP_K:
-        run_top_k(thread, record_at(Indexing, entry.record), ticket)
+        run_top_k(thread, record_at(Indexing, entry.record), piece)
     elif has_failed(thread, record_at(Indexing, entry.record)):
-        exchange(run.has_failed, entry.end_ticket)
+        exchange(run.has_failed, entry.end_piece)
 
 
 @inlined
-def _claim(run: Run, entry: Entry, owner: int) -> int:
-    """The next of a task's tickets in one thread's share, or `run.tickets` if none is left."""
-    count, share = entry.end_ticket - entry.first_ticket, run.shares + owner * SHARE_BYTES
-    first = entry.first_ticket + (count * owner + run.threads - 1) // run.threads
-    end = entry.first_ticket + (count * (owner + 1) + run.threads - 1) // run.threads
+def _claim(run: Progress, entry: Entry, owner: int) -> int:
+    """The next of a task's pieces in one thread's share, or `run.pieces` if none is left."""
+    count, share = entry.end_piece - entry.first_piece, run.shares + owner * SHARE_BYTES
+    first = entry.first_piece + (count * owner + run.threads - 1) // run.threads
+    end = entry.first_piece + (count * (owner + 1) + run.threads - 1) // run.threads
     while True:
         seen = atomic_load(record_at(Share, share).unclaimed)
-        ticket = max(seen, first)
-        if ticket >= end:
-            return run.tickets
-        if replace_if(record_at(Share, share).unclaimed, seen, ticket + 1):
-            return ticket
+        piece = max(seen, first)
+        if piece >= end:
+            return run.pieces
+        if replace_if(record_at(Share, share).unclaimed, seen, piece + 1):
+            return piece
 
 
 @native
 def _work(address: int, own_number: int) -> None:
-    run = record_at(Run, address)
+    run = record_at(Progress, address)
     scratch = run.scratch + own_number * run.scratch_bytes
     thread = record_at(Thread, scratch)
     thread.address, thread.slots, thread.scalars = scratch, run.slots, run.scalars
     number, empty_shares, looks, thread.packed_matrix = 0, 0, 0, 0
     while not (load_flag(run.pause) or atomic_load(run.has_failed)):
         done = atomic_load(run.done)
-        if done >= run.tickets:
+        if done >= run.pieces:
             return
-        while done >= run.entries[number].end_ticket:
+        while done >= run.entries[number].end_piece:
             number, empty_shares, thread.packed_matrix = number + 1, 0, 0
         entry = run.entries[number]
         if empty_shares < run.threads:
-            ticket = _claim(run, entry, (own_number + empty_shares) % run.threads)
-            if ticket < run.tickets:
-                _do(thread, run, entry, ticket - entry.first_ticket)
+            piece = _claim(run, entry, (own_number + empty_shares) % run.threads)
+            if piece < run.pieces:
+                _do(thread, run, entry, piece - entry.first_piece)
                 atomic_add(run.done, 1)
                 looks = 0
             else:
                 empty_shares += 1
-        elif entry.end_ticket == run.tickets:
+        elif entry.end_piece == run.pieces:
             return
         else:
             looks = _wait(looks)
@@ -221,11 +221,11 @@ def assist(helper: Helper) -> None:
             looks = 0
 
 
-class Team:
+class Crew:
     """A process has one. While a run has the helpers, those of other threads work alone."""
 
     def __init__(self) -> None:
-        self._code = Compiled(translate(lead, assist), simplify=True)
+        self._code = MachineCode(translate(lead, assist), simplify=True)
         word = ctypes.c_size_t
         self._lead = ctypes.CFUNCTYPE(None, word, word, word)(self._code.address("lead"))
         self._assist = ctypes.CFUNCTYPE(None, word)(self._code.address("assist"))
@@ -260,14 +260,14 @@ class Team:
         self._started += 1
 
     def _serve(self, helper: int) -> None:
-        """This frame keeps the team's code and records alive, even while Python shuts down."""
+        """This frame keeps the crew's code and records alive, even while Python shuts down."""
         self._assist(helper)
 
 
 _making = threading.Lock()
-_cached_team = functools.cache(Team)
+_cached_crew = functools.cache(Crew)
 
 
-def team() -> Team:
+def crew() -> Crew:
     with _making:
-        return _cached_team()
+        return _cached_crew()

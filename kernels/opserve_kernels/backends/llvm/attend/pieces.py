@@ -1,4 +1,4 @@
-"""Run one ticket: a fixed span of the result's rows, in which it finds the sequences as it goes."""
+"""Run one piece: a fixed span of the result's rows, in which it finds the sequences as it goes."""
 
 from opserve_kernels.backends.llvm.attend.products import add_over_keys, add_over_queries, load_rows
 from opserve_kernels.backends.llvm.attend.records import (
@@ -70,7 +70,7 @@ def _store(tile: Tile, to: int, source: int, pitch: int, rows: int, size: int) -
 def _clear(tile: Tile, first_row: int, rows: int, head: int) -> None:
     out = tile.task.out
     for row in range(first_row, first_row + rows):
-        clear_bytes(element_at(tile, out, row, head), tile.task.ticket_heads * out.size * out.item)
+        clear_bytes(element_at(tile, out, row, head), tile.task.piece_heads * out.size * out.item)
 
 
 @inlined
@@ -159,18 +159,18 @@ def _begin(thread: Thread, task: Attending, tile: Tile) -> None:
 
 
 @native
-def run_attend(thread: Thread, task: Attending, ticket: int) -> None:
+def run_attend(thread: Thread, task: Attending, piece: int) -> None:
     tile = record_at(Tile, thread.address + task.tile)
     _begin(thread, task, tile)
     by_keys = task.gives == KEY_GRAD or task.gives == VALUE_GRAD
     heads = task.heads // task.group if by_keys else task.heads
-    head = ticket // task.row_tickets * task.ticket_heads
+    head = piece // task.row_pieces * task.piece_heads
     tile.matrix, head = head // heads, head % heads
-    tile.head, tile.heads = head, task.ticket_heads
+    tile.head, tile.heads = head, task.piece_heads
     tile.shared_head = head if by_keys else head // task.group
     starts = task.key_starts if by_keys else task.query_starts
-    row = ticket % task.row_tickets * task.ticket_rows
-    end = min(row + task.ticket_rows, task.key_rows if by_keys else task.query_rows)
+    row = piece % task.row_pieces * task.piece_rows
+    end = min(row + task.piece_rows, task.key_rows if by_keys else task.query_rows)
     while row < end:
         tile.sequence, stop = _sequence_at(tile, starts, row), end
         if tile.sequence < task.sequences:
