@@ -68,17 +68,17 @@ def test_front_ends_that_race_give_each_version_once(fronts, state):
 def test_a_call_keeps_its_version_while_another_front_end_deletes_it(fronts, state, faults):
     first, second = fronts
     store(first, "held", stamped_graph(4))
-    # The call waits in its front end, so no worker has opened the version's files yet.
-    faults.hold("outline", second.process.pid)
-    outlined = faults.calls("outline")
+    # The call waits to be lowered, so no worker has opened the version's weights yet.
+    faults.hold("lower", *(worker["pid"] for worker in second.workers()))
+    lowered = faults.calls("lower")
     with ThreadPoolExecutor(1) as threads:
         reply = threads.submit(call, second, "held", x=1)
         try:
-            wait_until(lambda: faults.calls("outline") > outlined)
+            wait_until(lambda: faults.calls("lower") > lowered)
             first.http.delete("/ops/held")
             store(first, "later", stamped_graph(1))  # by when it has let go of the deleted one
         finally:
-            faults.release("outline")
+            faults.release("lower")
     assert outputs_of(reply.result())["by_a"] == [4, 4]
     first.http.delete("/ops/later")
     wait_until(lambda: not version_folders(state), what="the removal of every version")
