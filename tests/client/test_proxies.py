@@ -8,6 +8,7 @@ import pytest
 
 from opserve_client import AsyncClient, Client, ConnectionFailedError
 from tests.support.proxy import Proxy
+from tests.support.server import Server
 
 REMOTE = "http://service.invalid:8000"  # only a test's proxy ever sees this name
 
@@ -50,9 +51,15 @@ def test_a_loopback_service_is_reached_directly(server, monkeypatch, dead_addres
     assert call(server.url) == 6
 
 
+@pytest.fixture(scope="module")
+def named_server():
+    with Server("--allow-hosts", "service.invalid") as started:
+        yield started
+
+
 @both_clients
-def test_another_host_is_reached_through_the_proxy(server, monkeypatch, call):
-    proxy = Proxy(server)
+def test_another_host_is_reached_through_the_proxy(named_server, monkeypatch, call):
+    proxy = Proxy(named_server)
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "fd00::/8, other.invalid")
     try:

@@ -19,8 +19,10 @@ CASES = [
 RUN = json.loads((DATA / "paddle_training.json").read_text())
 
 
-def test_every_op_was_recorded():
-    assert {case["op"] for case in CASES} == builtin_ops().keys()
+def test_every_op_that_paddle_has_was_recorded():
+    own = ("add_low_rank", "packed_attention", "write_rows")
+    shared = {name for name in builtin_ops() if name.removesuffix("_grad") not in own}
+    assert {case["op"] for case in CASES} == shared
 
 
 @only_quick(

@@ -117,11 +117,13 @@ def test_the_first_node_with_a_nan_is_named_and_nothing_is_kept(space):
 
 
 def test_a_nan_in_a_gradient_names_its_node(server):
-    nodes = [node("sqrt", "r", x="x"), node("multiply", "m", x="r", y="r")]
-    request = {"inputs": {"x": [4, 0]}, "nodes": nodes, "backward": "m", "check_nan": True}
+    """A power of a negative number has no derivative by its exponent."""
+    nodes = [node("pow", "r", x="base", y="x"), node("multiply", "m", x="r", y="r")]
+    inputs = {"base": [4, -2], "x": [2, 2]}
+    request = {"inputs": inputs, "nodes": nodes, "backward": "m", "check_nan": True}
     assert post(server, **request, outputs=["m"]).status_code == 200
     response = post(server, **request, outputs=["x@GRAD"])
-    assert_problem(response, 422, "not_a_number", "the gradient of node 0 (sqrt)")
+    assert_problem(response, 422, "not_a_number", "the gradient of node 0 (pow)")
 
 
 def test_a_nan_inside_a_stored_op_names_the_models_node(server, root_of_log):
@@ -129,8 +131,8 @@ def test_a_nan_inside_a_stored_op_names_the_models_node(server, root_of_log):
         response = server.http.post(f"{root_of_log}?check_nan=true", json={"inputs": {"x": x}})
         assert_problem(response, 422, "not_a_number", culprit)
     call = {"op": "root_of_log", "inputs": {"x": "x"}, "outputs": {"y": "y"}}
-    nodes = [call, node("multiply", "m", x="y", y="y")]
-    request = {"inputs": {"x": [2, 1]}, "nodes": nodes, "backward": "m", "outputs": ["x@GRAD"]}
+    inputs = {"x": [2, 3], "y@GRAD": [1, "NaN"]}
+    request = {"inputs": inputs, "nodes": [call], "backward": "y", "outputs": ["x@GRAD"]}
     response = post(server, **request, check_nan=True)
     assert_problem(response, 422, "not_a_number", "the gradient of node 0 (root_of_log)")
     assert "'root'" in response.json()["detail"]

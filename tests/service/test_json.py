@@ -160,7 +160,8 @@ def test_what_is_not_json_is_a_400(server, content):
 
 
 @pytest.mark.parametrize(
-    "content", [b"not gzip", gzip.compress(b"{}", mtime=0)[:-4], gzip.compress(b"{}", mtime=0) + b"x"]
+    "content",
+    [b"not gzip", gzip.compress(b"{}", mtime=0)[:-4], gzip.compress(b"{}", mtime=0) + b"x"],
 )
 def test_damaged_compression_is_a_400(server, content):
     response = server.http.post("/ops/gelu", content=content, headers={"content-encoding": "gzip"})

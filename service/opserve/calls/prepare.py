@@ -13,7 +13,14 @@ from opserve.offload import run_work
 from opserve.pool.base import Pool
 from opserve.pool.ticket import Placement, Ticket
 from opserve.problems import invalid
-from opserve.protocol.jobs import LEAST_COST, Check, Checked, Run, WorkspaceState, pack_structure
+from opserve.protocol.jobs import (
+    LEAST_COST,
+    CheckCall,
+    Checked,
+    Run,
+    WorkspaceState,
+    pack_structure,
+)
 from opserve.protocol.link import Place
 from opserve.settings import Settings
 from opserve_client.wire import lists
@@ -155,7 +162,7 @@ class Preparer:
     ) -> tuple[Checked, Ticket]:
         settings, nodes = self._settings, node_count(call.snapshot.ops, call.graph)
         check_node_count(nodes, settings.max_nodes)
-        check = Check(
+        check = CheckCall(
             job.structure,
             job.attrs,
             call.is_dry_run,

@@ -71,12 +71,12 @@ class Run(NamedTuple):
     visit: Visit | None
     keep_if: str | None = None  # a result: one bool, without which nothing is kept
     rows: Rows | None = None
-    # Its `Check` may have gone to another back end, which needs less memory.
+    # Its `CheckCall` may have gone to another back end, which needs less memory.
     max_result_bytes: int | None = None
     reports_kernels: bool = False  # each line of its profile is sent as a `Partial` too
 
 
-class Check(NamedTuple):
+class CheckCall(NamedTuple):
     """Lower a graph, and refuse it if it is wrong or past its front end's limits."""
 
     structure: bytes
@@ -192,7 +192,7 @@ class Shutdown(NamedTuple):
 WorkspaceJob = Create | Describe | Delete | Checkpoint | Park | Give | RollBack | Load
 Job = (
     Run
-    | Check
+    | CheckCall
     | WorkspaceJob
     | Touch
     | Reserve

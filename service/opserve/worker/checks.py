@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 
 from opserve.problems import ProblemError, too_large
-from opserve.protocol.jobs import LEAST_COST, Answer, Check, Checked
+from opserve.protocol.jobs import LEAST_COST, Answer, CheckCall, Checked
 from opserve.worker.executables import STEP_BYTES, Executables
 from opserve.worker.fibers import Fiber, Steps
 from opserve_kernels.compiler.program import Program
@@ -60,7 +60,7 @@ class Checker:
             del self._held[fiber]
             fiber.other_seconds = time.thread_time() - began
 
-    def _check(self, job: Check, on_steps: Callable[[int], None] | None) -> Answer:
+    def _check(self, job: CheckCall, on_steps: Callable[[int], None] | None) -> Answer:
         executables = self._executables
         with executables.collector.no_searches():
             if job.is_dry_run:

@@ -77,7 +77,7 @@ class Runner:
             return (
                 self._run(fiber, pause) if fiber.job.visit is None else self._run_in(fiber, pause)
             )
-        if type(fiber.job) is jobs.Check:
+        if type(fiber.job) is jobs.CheckCall:
             return self._checker.answer(fiber)
         return self._workspace_jobs.do(fiber)
 
