@@ -75,6 +75,22 @@ def test_a_stored_ops_weights_are_uploaded_once_and_freed_with_it(service, clien
     wait_until(lambda: held() < w.nbytes, what="the weights' release")
 
 
+@pytest.mark.slow
+def test_writing_rows_over_a_copy_of_a_stored_weight_leaves_the_weight(client):
+    w, graph, write = np.ones((512, 512), np.float32), Graph(), Graph()
+    graph.output(y=graph.multiply(graph.input("x"), w))
+    (name,) = client.put("table", graph)["weights"]
+    write.keep("w", write.write_rows(write.stored("w"), write.input("at"), 0 * w[:1]))
+    with client.workspace(device="cuda:0") as space, client.workspace(device="cuda:0") as other:
+        space["w"] = other["w"] = client.ref("table", name)
+        space.run(write, {"at": np.array([0])})
+        assert_same_bits(client.call("table", {"x": [1]}, device="cuda:0").outputs["y"], w)
+        client.delete("table")
+        space.run(write, {"at": np.array([1])})
+        assert_same_bits(space["w"], np.concatenate([0 * w[:2], w[2:]]))
+        assert_same_bits(other["w"], w)
+
+
 def test_auto_prefers_a_gpu_and_a_named_device_is_obeyed(client):
     assert gelu_on(client, "auto").device.startswith("cuda:")
     replies = {device: gelu_on(client, device) for device in ("cpu", "cuda:0", "cuda:1")}

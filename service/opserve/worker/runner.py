@@ -146,7 +146,10 @@ class Runner:
         inputs = {**fiber.inputs, **stored}
         in_place = None
         if compiled.binding.executable.plan.overwrites:
-            in_place = InPlace(workspace.unshared(refs), keep_if, fiber.commit)
+            own = workspace.unshared(refs)
+            if self._is_gpu:  # where a copy of a stored weight is the weight's own memory
+                own = [v for v in own if stored[v] not in self.executables.stored.on_device]
+            in_place = InPlace(own, keep_if, fiber.commit)
         kept, times = yield from self.compute(
             fiber, compiled, inputs, outputs, pause, resident, set(keep.values()), in_place
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from weakref import WeakSet
 
 from opserve.problems import ProblemError
 from opserve.state import tensors
@@ -35,6 +36,8 @@ class StoredOps:
         self._versions: dict[str, Version] = {}
         self._mapped: dict[str, dict[str, HostArray]] = {}
         self._uploaded: dict[str, dict[str, Array]] = {}
+        # A workspace may hold one of these, even after its version has been dropped.
+        self.on_device: WeakSet[Array] = WeakSet()
         self._packed: dict[str, PackedWeights] = {}
         self._times: dict[str, int | None] = {}  # of each manifest, when its weights were mapped
 
@@ -61,7 +64,8 @@ class StoredOps:
             return self._mapped[folder][name]
         uploaded = self._uploaded.setdefault(folder, {})
         if name not in uploaded:
-            uploaded[name] = self._backend.upload(self._mapped[folder][name])
+            self.on_device.add(array := self._backend.upload(self._mapped[folder][name]))
+            uploaded[name] = array
         return uploaded[name]
 
     def resident(self, homes: Mapping[str, tuple[str, str]]) -> Resident:
