@@ -12,11 +12,13 @@ import pytest
 
 from bench.private_cluster import is_isolated
 from opserve.protocol.link import UNREAD_PARTS
+from tests.cluster.helpers import KEYS
 from tests.pool.faults import products, tagged
 from tests.support.server import wait_until
 
 WORKERS = 1
 EVENTS = {"accept": "text/event-stream"}
+SECOND = {"authorization": "Bearer second"}
 KERNELS = 400
 
 
@@ -114,6 +116,23 @@ def test_a_job_waits_for_its_reader_while_others_run(pool, faults):
     with streaming(pool, wordy()) as events:
         wait_until_held_back(pool, faults)
         assert_whole(list(events))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(is_isolated(), reason="it starts a local server of its own")
+def test_a_job_does_not_wait_for_its_reader_while_another_needs_its_memory(start_server, faults):
+    flags = "--cpu-workers", 1, "--max-result-bytes", "256KiB", "--client-timeout", 600
+    server = start_server(*flags, env={**faults.environment, **KEYS})
+    try:
+        graph = products("wordy", KERNELS, side=128, profile=True, timeout=600)
+        with streaming(server, graph) as events:
+            wait_until(lambda: faults.calls("partial") >= UNREAD_PARTS, what="the first events")
+            other = products("other", 3, side=128, timeout=20)
+            reply = server.http.post("/graph", json=other, headers=SECOND)
+            assert reply.status_code == 200, reply.text
+            assert_whole(list(events))
+    finally:
+        faults.reset()
 
 
 def test_a_job_stops_when_its_reader_hangs_up(pool, faults):

@@ -17,6 +17,11 @@ class MemoryBudget:
         self._held = 0
         self._waiting: dict[Future[None], int] = {}
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether a job is waiting for room."""
+        return bool(self._waiting)
+
     def _fits(self, nbytes: int) -> bool:
         spare = self.limit // 4 if self._is_small(nbytes) else 0
         return not self._held or self._held + nbytes <= self.limit + spare

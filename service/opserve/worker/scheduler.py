@@ -73,10 +73,14 @@ class Scheduler:
     def serve_forever(self) -> None:
         """Raises DeviceLostError, after which the process must end."""
         sys.setswitchinterval(_SWITCH_SECONDS)
-        queue, ready, tidy_at = self._queue, self._ready, 0.0
+        queue, ready, tidy_at, hurry_at = self._queue, self._ready, 0.0, 0.0
         while True:
             self._mailbox.deliver(self, 0 if queue.teams else _TIDY_SECONDS)
             self._stalled_seconds, now = 0, time.monotonic()
+            if self._runner.budget.is_wanted and now > hurry_at:
+                hurry_at = now + _TIDY_SECONDS
+                for held_back in self._unanswered.values():
+                    self._resume(held_back)
             # Unread orders may be for a workspace that would seem idle.
             if now > tidy_at and not self._mailbox.has_mail():
                 tidy_at = now + _TIDY_SECONDS
@@ -138,9 +142,12 @@ class Scheduler:
     def mark_read(self, number: Hashable, total: int) -> None:
         if (fiber := self._unanswered.get(number)) and total > fiber.parts_read:
             fiber.parts_read = total
-            if fiber.awaits_reader:
-                fiber.awaits_reader = False
-                self._ready.append(fiber)
+            self._resume(fiber)
+
+    def _resume(self, fiber: Fiber) -> None:
+        if fiber.awaits_reader:
+            fiber.awaits_reader = False
+            self._ready.append(fiber)
 
     def _drop(self, fiber: Fiber) -> None:
         fiber.is_over = True
@@ -187,7 +194,10 @@ class Scheduler:
             if type(outcome) is jobs.Partial and not fiber.is_unwanted:
                 self._mailbox.send_part(fiber.number, fiber.parts_sent, outcome.value)
                 fiber.parts_sent += 1
-                fiber.awaits_reader = fiber.parts_sent - fiber.parts_read >= UNREAD_PARTS
+                # A slow reader must not keep memory from other jobs. What it has not read then
+                # piles up in the front end, and is no larger than the last answer's profile.
+                is_ahead = fiber.parts_sent - fiber.parts_read >= UNREAD_PARTS
+                fiber.awaits_reader = is_ahead and not self._runner.budget.is_wanted
             if not fiber.awaits_reader:
                 self._queue.push(fiber, keeps_place=True)
 
