@@ -73,6 +73,29 @@ def test_skipping_hidden_keys_gives_the_bits_of_masking_them(queries, keys):
     assert_same_bits(skipping.run(backend("llvm")), masking.run(backend("llvm")))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bad"),
+    [("f4", np.inf), ("f4", np.nan), pytest.param("f8", -np.inf, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("window", [{}, {"before": 5}], ids=str)
+def test_a_hidden_value_that_is_not_finite_spoils_the_same_rows_in_any_batch(window, dtype, bad):
+    rng, starts = np.random.default_rng(0), starts_of([100])
+
+    def first_of(batch, threads, arrays):
+        arrays = {name: x.repeat(batch, 0) for name, x in arrays.items()}
+        case = Case(arrays | {"query_starts": starts, "key_starts": starts}, 100, after=0, **window)
+        return case.run(backend("llvm", threads))["out"][0]
+
+    arrays = {n: rng.standard_normal((1, 100, 1, 8), dtype) for n in ("query", "key", "value")}
+    clean = first_of(1, 1, arrays)
+    arrays["value"][0, 40, 0, 7] = bad
+    alone = first_of(1, 1, arrays)
+    assert alone[:40].tobytes() == clean[:40].tobytes()
+    assert not np.isfinite(alone[40:46, 0, 7]).any()
+    for batch, threads in [(1, 3), (2, 3), (16, 3)]:
+        assert first_of(batch, threads, arrays).tobytes() == alone.tobytes()
+
+
 @pytest.mark.parametrize("name", ["llvm", SIMULATED])
 @pytest.mark.parametrize("window", [{}, {"before": 20, "after": 0}], ids=str)
 def test_each_of_64_lengths_gets_the_bits_that_it_gets_alone(name, window):

@@ -22,7 +22,7 @@ from opserve_kernels.backends.llvm.attend.weights import (
     weigh,
 )
 from opserve_kernels.backends.llvm.copying import ENDLESS, copy_block
-from opserve_kernels.backends.llvm.machine import clear_bytes, load_int64, store_int64
+from opserve_kernels.backends.llvm.machine import clear_bytes, load_int32, load_int64, store_int64
 from opserve_kernels.backends.llvm.microkernel import Sweep
 from opserve_kernels.backends.llvm.native import WORD, fields_of, inlined, native, record_at
 from opserve_kernels.backends.llvm.passes import Thread
@@ -30,6 +30,7 @@ from opserve_kernels.ir.attending import KEY_BLOCK, QUERY_BLOCK
 from opserve_kernels.ir.formula.kernel import LANES
 
 BUFFERS = len(fields_of(Buffers))
+FLOAT_EXPONENT, DOUBLE_EXPONENT = 0x7F800000, 0x7FF00000  # in a number's last four bytes
 
 
 @inlined
@@ -124,6 +125,21 @@ def _do_queries(tile: Tile) -> None:
 
 
 @inlined
+def _is_spoilt(tile: Tile) -> int:
+    """Whether a query's result may have 0 times an ∞ or NaN that only other queries see. Every row
+    of the tile is multiplied by all of its values, so the first shows any that is not finite."""
+    task, item = tile.task, tile.task.item
+    sees_all = min(task.before, task.after) >= tile.key_count + task.query_rows
+    if task.gives != OUT or tile.queries == 1 or sees_all:
+        return 0
+    exponent = DOUBLE_EXPONENT if item == WORD else FLOAT_EXPONENT
+    for place in range(item - 4, task.out.size * item, item):
+        if load_int32(tile.buffers.sums + place) & exponent == exponent:
+            return 1
+    return 0
+
+
+@inlined
 def _do_keys(tile: Tile, row: int, rows: int) -> None:
     """Take some keys of one sequence through all the queries that see any of them."""
     task, buffers, own = tile.task, tile.buffers, row - tile.key_start
@@ -171,6 +187,7 @@ def run_attend(thread: Thread, task: Attending, piece: int) -> None:
     starts = task.key_starts if by_keys else task.query_starts
     row = piece % task.row_pieces * task.piece_rows
     end = min(row + task.piece_rows, task.key_rows if by_keys else task.query_rows)
+    spoilt = 0  # the queries before this row go one at a time
     while row < end:
         tile.sequence, stop = _sequence_at(tile, starts, row), end
         if tile.sequence < task.sequences:
@@ -182,6 +199,9 @@ def run_attend(thread: Thread, task: Attending, piece: int) -> None:
             if by_keys:
                 _do_keys(tile, row, stop - row)
             else:
+                stop = row + 1 if row < spoilt else stop
                 tile.row, tile.queries = row, stop - row
                 _do_queries(tile)
+                if _is_spoilt(tile):  # how the rows are cut depends on the batch and the threads
+                    spoilt, stop = stop, row
         row = stop
