@@ -165,6 +165,18 @@ def test_the_workspaces_tensors_are_told_apart_in_the_same_way(ops, space):
     assert (trainer.trained, trainer.frozen) == (["w", "b"], ["unused", "by_class"])
 
 
+def test_a_low_rank_layers_factors_and_bias_are_trained_and_its_matrix_is_not(ops, space):
+    space.update(w=noise(6, 3), a=noise(6, 2), b=noise(2, 3), bias=noise(3), head=noise(3, 2))
+
+    def adapted(g):
+        kernel = g.add_low_rank(g.stored("w"), g.stored("a"), g.stored("b"))
+        return ((g.input("x") @ kernel + g.stored("bias")) @ g.stored("head")) ** 2
+
+    trainer = Trainer(ops, space, adapted, learning_rate=0.01)
+    assert (trainer.trained, trainer.frozen) == (["a", "b", "bias", "head"], ["w"])
+    assert trainer.step(ROWS).applied
+
+
 def test_a_head_that_the_loss_leaves_out_is_untouched(ops, space):
     text = """g (float[4, 6] x) => (float[4, 2] y, float[4, 3] z) {
         h = MatMul(x, body)

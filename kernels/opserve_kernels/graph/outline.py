@@ -21,6 +21,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("multiply", "scale"), "multiply"),
     **dict.fromkeys(_OPAQUE.split(), "opaque"),
     "add": "add",
+    "add_low_rank": "low rank",
     "concat": "join",
     "conv2d": "convolution",
     "divide": "divide",

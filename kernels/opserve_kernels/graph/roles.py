@@ -125,6 +125,8 @@ def _result(kind: Kind, inputs: Sequence[_Value]) -> _Value:
             _mark(variance.made_of, "variance")
             stage: Literal["normalised", "scaled"] = "normalised" if y is _NOTHING else "scaled"
             return replace(plain, stage=stage) if shift is _NOTHING else plain
+        case "low rank" if not plain.is_data:
+            return replace(plain, made_of=_joined([y, rest[0]]))
         case "add":
             return _add(plain, inputs)
         case "multiply":

@@ -25,6 +25,7 @@ Kind = Literal[
     "gather",  # a table, and indices
     "embedding",  # a gather that is known to be a layer
     "norm",  # x, and perhaps a scale, a shift, a mean and a variance
+    "low rank",  # a fixed matrix, and the two factors of a change to it
     "add",
     "multiply",
     "divide",
