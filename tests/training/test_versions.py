@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve_client import Client, InvalidRequestError, Trainer
+from opserve_client import Client, Graph, InvalidRequestError, Trainer
 from tests.training.support import (
     BATCHES,
     FIRST,
@@ -81,6 +81,19 @@ def test_two_versions_of_one_op_are_two_models(ops, space):
     assert sorted(trainer.trained) == ["mlp/one", "mlp/one.bias", "mlp/two"]
     expected = np.mean((taught - ops.call("mlp", X).outputs["y"]) ** 2)
     assert trainer.step(X).loss == pytest.approx(expected)
+
+
+def test_a_base_with_no_weights_is_kept_from_the_start(ops, space):
+    square = Graph()
+    square.output(y=(x := square.input("x")) * x)
+    ops.put("square", square)
+
+    def loss(g):
+        return g.call("square", {"x": g.stored("w")})["y"]
+
+    trainer = Trainer(ops, space, loss, learning_rate=0.1, new_weights={"w": np.full(2, 3.0)})
+    ops.delete("square")
+    assert trainer.step().loss == 9
 
 
 def test_a_file_whose_base_is_no_longer_kept_changes_nothing(ops, space, tmp_path):

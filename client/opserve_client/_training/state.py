@@ -52,10 +52,8 @@ def setup_of(weights: Weights) -> dict[str, Any]:
 
 
 def missing_state(weights: Weights, present: Collection[str]) -> Graph:
-    """A graph that starts the side state that is not `present`, and pins the stored ops."""
+    """A graph that starts the side state that is not `present`."""
     g = Graph()
-    for weight in weights.survey.one_weight_of_each():
-        g.cast(weight, dtype="float32")  # nothing needs the result, so it is not computed
     for name, start in side_state(weights).items():
         if name not in present and start is not None:
             g.keep(name, g.scale(start, scale=1))

@@ -102,19 +102,23 @@ class Survey:
             )
         return list(found.values())
 
-    def one_weight_of_each(self) -> list[Weight]:
-        """A workspace that is given these keeps the ops' versions for as long as it exists."""
-        starts = ([f.start for f in self._floats[op].values()] for op in self.called)
-        return [w for each in starts for w in [s for s in each if isinstance(s, Weight)][:1]]
+    def keep_in(self, workspace_id: str) -> None:
+        """Have a workspace keep the ops' versions for as long as it exists."""
+        if self.called:
+            self._send({"ops": self.called, "workspace": workspace_id})
 
     def _label(self, name: str, fingerprint: str) -> str:
         name = name.partition("@")[0]
         label = f"{name}@{fingerprint}" if name in self._labels.values() else name
         return self._labels.setdefault((name, fingerprint), label)
 
-    def _ask(self, ops: Iterable[str], **graph: Any) -> dict[str, Any]:
-        ask = Ask("POST", "/graph/weights", {}, {}, {"ops": list(ops), **graph})
+    def _send(self, fields: dict[str, Any]) -> dict[str, Any]:
+        ask = Ask("POST", "/graph/weights", {}, {}, fields)
         reply: dict[str, Any] = read_json(self._ops._transport.run(self._ops._session.send(ask)))
+        return reply
+
+    def _ask(self, ops: Iterable[str], **graph: Any) -> dict[str, Any]:
+        reply = self._send({"ops": list(ops), **graph})
         for op, floats in reply["ops"].items():
             self._floats[op] = {port: self._float(op, port, floats) for port in floats}
         return reply

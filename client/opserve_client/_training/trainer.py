@@ -117,6 +117,7 @@ class Trainer:
         saved = workspace.fetch([STEPS, SETUP]) if STEPS in held else {}
         setup = saved[SETUP] if saved.get(STEPS) else None
         self._weights, self._graph = self._plan(held, setup, "the workspace")
+        self._weights.survey.keep_in(workspace.id)
         if setup is None:
             workspace.run(state.first_state(self._weights))
         else:
@@ -276,6 +277,7 @@ class Trainer:
             side = state.side_state(weights) if weights.by_role else {}
             if missing := {*state.state_names(weights), *side}.difference(saved.names):
                 raise ValueError(f"expected it to hold {quote(missing.pop())}")
+        weights.survey.keep_in(workspace.id)
         self._steps_as_of = None
         metadata = workspace._run(_saving.load(workspace._flows, path, mark))
         spare = set(state.state_names(self._weights)).difference(saved.names, self._loss.read)

@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import Collection
 
 from opserve.caller import Caller
-from opserve.calls.call import Call
 from opserve.calls.deadlines import Deadline
+from opserve.calls.survey import SurveyFields
 from opserve.pool.base import Pool
 from opserve.problems import ProblemError
 from opserve.protocol.jobs import ListWorkspaces
+from opserve.schema.envelopes import Computing
 from opserve.store.records import Entry, Hold, Ledger, seal
+from opserve.store.snapshot import Snapshot
 from opserve.store.store import Store, disk_errors
 from opserve.workspaces.registry import WorkspaceRegistry
 
@@ -28,9 +30,15 @@ class Holds:
         self._workspaces = workspaces
         self._pool = pool
 
-    async def add(self, call: Call, spellings: Collection[str], caller: Caller) -> None:
+    async def add(
+        self,
+        snapshot: Snapshot,
+        options: Computing | SurveyFields,
+        spellings: Collection[str],
+        caller: Caller,
+    ) -> None:
         """Hold the versions that a call pins. Only a workspace's first use of one writes a file."""
-        snapshot, workspace, team = call.snapshot, call.options.workspace, caller.team
+        workspace, team = options.workspace, caller.team
         if workspace is None or not snapshot.versions:
             return
         hold = self._store.contents.ledger.holds.get(workspace)
@@ -53,7 +61,7 @@ class Holds:
             return after
 
         opened = self._workspaces.open(workspace, caller, None, is_change=False)
-        async with Deadline(call.options.timeout), opened as space:
+        async with Deadline(options.timeout), opened as space:
             await space.refresh()  # which shows that it exists
             await self._store.change(lambda shelf: shelf.change(decide), caller.lease)
 

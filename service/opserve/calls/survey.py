@@ -43,6 +43,7 @@ class SurveyFields(Waiting):
         default_factory=dict, fail_fast=True, description="The graph's own floats, by name."
     )
     ops: Names = Field(default_factory=list, description="The stored ops whose floats are listed.")
+    workspace: Name | None = Field(None, description="One that is to keep the versions in `ops`.")
 
 
 class Use(BaseModel):

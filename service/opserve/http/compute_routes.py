@@ -146,7 +146,7 @@ async def _read_op(
     op = snapshot.find(name)
     exchange.stored = snapshot.label(op.name)
     call = op_call(snapshot, op, tensors, fields, attrs)
-    await service.holds.add(call, [name, *others_named], caller)
+    await service.holds.add(snapshot, fields, [name, *others_named], caller)
     return message, call
 
 
@@ -167,7 +167,7 @@ async def _read_graph(
     snapshot = await service.store.pin(lease, names, caller.team)
     build = functools.partial(graph_call, snapshot, tensors, fields, service.settings.max_nodes)
     call = await run_work(lease, build, is_long=is_long)
-    await service.holds.add(call, names, caller)
+    await service.holds.add(snapshot, fields, names, caller)
     return message, call
 
 

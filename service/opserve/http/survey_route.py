@@ -29,5 +29,6 @@ async def survey_weights(service: Service, exchange: Exchange, caller: Caller) -
             return survey(snapshot, fields, service.settings.max_nodes).model_dump_json().encode()
 
         text = await run_work(lease, encoded, is_long=True)
+    await service.holds.add(snapshot, fields, fields.ops, caller)
     lease.reserve(len(text))
     return Reply(Body(len(text), [text]), JSON)

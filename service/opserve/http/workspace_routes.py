@@ -127,7 +127,7 @@ async def store_tensors(service: Service, exchange: Exchange, caller: Caller) ->
     named = names_in(message.tensors)
     snapshot = await service.store.pin(caller.lease, named, caller.team)
     call = store_call(snapshot, query.bind(message.tensors), _options(exchange, fields))
-    await service.holds.add(call, named, caller)
+    await service.holds.add(call.snapshot, call.options, named, caller)
     exchange.end_stage("decode")
     opened = service.workspaces.open(_id(exchange), caller, fields.if_version, is_change=True)
     async with Deadline(fields.timeout), opened as space:
