@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opserve_kernels.compiler.tasks import Blocked
+from opserve_kernels.ir.steps import Attend
 from tests.backends.support import StepByStep
 from tests.graphs.support import backend, checked, flat, node, run_executable, run_program
 from tests.ops.accuracy import assert_same_bits
@@ -50,7 +51,7 @@ def test_blocks_and_threads_change_no_bit(seed):
     expected = run_program(StepByStep(1), program, attrs, inputs)
     for threads in (1, 3):
         executable = backend("llvm", threads).compile(program)
-        assert sum(isinstance(task, Blocked) for task in executable.plan.tasks) >= 2
+        assert sum(isinstance(task, Blocked | Attend) for task in executable.plan.tasks) >= 2
         assert_same_bits(run_executable(executable, attrs, inputs), expected)
 
 

@@ -103,7 +103,9 @@ def test_each_cpus_tiles_take_every_path_of_a_product(registers):
 
 @pytest.mark.slow
 def test_numpy_takes_every_path_to_the_right_answer():
-    assert_reached(paths_of(40, "--backend", "numpy", "--reach"))
+    # `tests/graphs/test_write_rows.py` has the run that ends because it may not commit.
+    paths = paths_of(40, "--backend", "numpy", "--reach")
+    assert_reached(paths, but="NumpyExecutable.run: return")
 
 
 @pytest.mark.slow
