@@ -12,8 +12,9 @@ run: .venv-run/.installed
 test: .venv/.installed
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# In order of their names, the Ray suites start early. They would otherwise run last, and alone.
 test-slow: .venv/.installed
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --no-loadscope-reorder -m slow $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

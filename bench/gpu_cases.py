@@ -71,11 +71,15 @@ def _shapes(elements: int) -> dict[str, dict[str, Shape]]:
     squares: dict[str, Shape] = dict.fromkeys(["x", "y", "out_grad"], (side, side))
     norm: dict[str, Shape] = dict.fromkeys(["weight", "bias"], (COLUMNS,))
     heads: dict[str, Shape] = dict.fromkeys(["query", "key", "value"], (-(-rows // 64), 128, 4, 64))
+    tokens: dict[str, Shape] = dict.fromkeys(heads, (-(-rows // 64) * 128, 4, 64))
     images = (-(-rows // 64), 8, 32, 32)
     return {
         **dict.fromkeys(["mul", "mul_grad", "matmul"], squares),
         **dict.fromkeys(["layer_norm", "rms_norm"], norm),
         "attention": {**heads, "mask": (128, 128)},
+        "packed_attention": {**tokens, "offsets": (-(-rows // 64) + 1,), "bias": (4, 65)},
+        "add_low_rank": {"a": (rows, 8), "b": (8, COLUMNS)},
+        "write_rows": {"index": (rows,)},
         "conv2d": {"x": images, "weight": (8, 8, 3, 3), "bias": (8,)},
         "pool2d": {"x": images},
         "cross_entropy": {"label": (rows,)},
@@ -94,6 +98,8 @@ def _random_input(op: Op, name: str, dtype: str, shape: Shape, rows: int) -> Hos
     values = random.standard_normal(65_537)
     if declared.is_float:
         values = (abs(values) if name == "moment2" else values).astype(NUMPY_DTYPES[dtype])
+    elif name == "offsets":
+        values = 128 * np.arange(*shape, dtype=np.int64)
     elif declared.dtypes[0] == "int64":
         values = random.integers(min(rows, COLUMNS), size=values.size).astype(np.int64)
     else:
