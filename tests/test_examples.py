@@ -21,6 +21,7 @@ def run_example(name, server, folder, **variables):
     return ended.stdout
 
 
+@pytest.mark.slow
 def test_training_on_digits(server, tmp_path):
     before = server.metric("opserve_requests_total", route="/graph")
     output = run_example("train_digits.py", server, tmp_path)

@@ -193,6 +193,7 @@ def test_auto_uses_the_cpu_while_no_gpu_is_healthy(machine, start_server):
         wait_until(lambda: gelu_on(client, "auto").device == "cuda:0", 90)
 
 
+@pytest.mark.slow
 def test_one_dead_gpu_does_not_stop_the_others(machine, start_server):
     machine.flag("unplugged", 0).touch()
     service = start_server("--device", "cuda", env=machine.environment(gpus=2))

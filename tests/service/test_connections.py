@@ -209,6 +209,7 @@ def test_a_caller_that_leaves_is_noticed_while_its_job_waits(server, space):
             wait_for_jobs(server, 1)
 
 
+@pytest.mark.slow
 def test_tls(start_server, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trusting)

@@ -131,6 +131,7 @@ def mutate_bytes(body, chance):
     return bytes(body)
 
 
+@pytest.mark.slow
 def test_mutated_bodies(target):
     chance = random.Random(0)
     workspace = target.http.post("/workspaces").json()["id"]

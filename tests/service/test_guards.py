@@ -129,6 +129,7 @@ def test_with_keys_any_host_is_served(locked):
     assert locked.http.get("/workers", headers={"host": FOREIGN_HOSTS[0]}).status_code == 200
 
 
+@pytest.mark.slow
 def test_beyond_loopback_the_own_site_is_the_host_which_must_be_listed(start_server):
     # The name is not a loopback one, though it leads there, so nothing else can reach this server.
     exposed = start_server("--host", "127.1", "--allow-hosts", "Box.example:80, *.lab.example")

@@ -117,6 +117,7 @@ def test_repeats_have_their_constants_and_may_give_bools_or_one_value_twice(ops)
         assert twice["out"] == twice["Out"] == n
 
 
+@pytest.mark.slow
 def test_a_long_graph_is_parsed_until_it_repeats_and_lowered_once(tmp_path):
     faults = Faults(tmp_path)
     graph = Graph()

@@ -50,6 +50,7 @@ def test_the_wait_for_accepted_calls_is_bounded(start_server):
             assert unfinished.recv(100) == b""
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_front_end(start_server):
     named_before = set(os.listdir("/dev/shm"))
     server = start_server("--cpu-workers", 2, "--threads", 1)

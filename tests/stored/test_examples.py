@@ -79,6 +79,7 @@ def example_of(server, name):
     return operation["requestBody"]["content"]["application/json"]["example"]
 
 
+@pytest.mark.slow
 def test_each_example_succeeds_with_two_rows(clean):
     store(clean, "inner", TWO_SHAPES)
     for case, source in SOURCES.items():

@@ -29,6 +29,7 @@ def test_packing_changes_no_bit(rows, terms, columns, is_transposed, dtype):
     assert_same_bits(got, run_program(backend("llvm", 1), program, attrs, inputs))
 
 
+@pytest.mark.slow
 def test_two_workers_share_one_file_and_a_damaged_one_is_made_again(tmp_path):
     g = Graph()
     g.output(y=g.matmul(g.input("x"), W))

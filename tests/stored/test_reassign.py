@@ -38,6 +38,7 @@ def owners(server):
     return {each["name"]: (each["has_key"], each["ops"], len(each["workspaces"])) for each in found}
 
 
+@pytest.mark.slow
 def test_a_renamed_team_gets_back_all_that_it_had_under_the_same_ids(tmp_path, capsys, monkeypatch):
     faults, keys = StateFaults(tmp_path / "faults"), write_keys(tmp_path, "old", "other")
     flags = "--keys-file", keys, "--cpu-workers", 1

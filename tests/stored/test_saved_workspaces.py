@@ -73,6 +73,7 @@ def test_the_first_formats_workspaces_open(tmp_path):
         ).json() == {"workspaces": []}
 
 
+@pytest.mark.slow
 def test_a_clean_stop_keeps_every_workspace_and_damage_costs_only_its_own(tmp_path):
     batches = training.BATCHES[:6]
     with serving(tmp_path) as server, client(server) as ops:
@@ -131,6 +132,7 @@ def test_a_record_that_cannot_be_read_costs_only_its_own_workspace(tmp_path):
     assert len(files_of(state, records[False].parent.name)) == 2
 
 
+@pytest.mark.slow
 def test_a_restore_keeps_to_the_teams_quota(tmp_path):
     def restore(space, **query):
         return server.http.post(f"/workspaces/{space.id}/restore", params=query).status_code

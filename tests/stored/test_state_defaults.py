@@ -28,6 +28,7 @@ def open_to_others(folder):
     return [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.slow
 def test_by_default_ops_and_workspaces_outlast_a_hangup_in_a_private_folder(tmp_path):
     port, home = free_port(), {"HOME": str(tmp_path), "XDG_STATE_HOME": ""}
     state = tmp_path / f".local/state/opserve/{port}"

@@ -32,6 +32,7 @@ def full_formula(factors):
     return np.mean((np.tanh(X @ one) @ two.T) ** 2)
 
 
+@pytest.mark.slow
 def test_a_step_reads_the_packed_weights_and_makes_no_matrix_of_their_size(start_server, tmp_path):
     server = start_server("--state-dir", tmp_path, "--max-result-bytes", W["one"].nbytes - 1)
     with Client(server.url) as ops, ops.workspace() as space:

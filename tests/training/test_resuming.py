@@ -126,6 +126,7 @@ def test_a_load_that_fails_half_way_is_not_taken_for_a_run(ops, space, tmp_path,
         assert losses(later, BATCHES[3:5]) == losses(whole, BATCHES[3:5])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_a_checkpoint_after_its_worker_is_killed(start_server, tmp_path):
     server = start_server("--state-dir", tmp_path, "--cpu-workers", 1)
     with Client(server.url) as ops, ops.workspace() as space:
