@@ -94,12 +94,12 @@ def _shapes(elements: int) -> dict[str, dict[str, Shape]]:
 
 
 def _random_input(op: Op, name: str, dtype: str, shape: Shape, rows: int) -> HostArray:
+    if name == "offsets":
+        return 128 * np.arange(shape[0], dtype=np.int64)
     random, declared = np.random.default_rng(0), op.input(name)
     values = random.standard_normal(65_537)
     if declared.is_float:
         values = (abs(values) if name == "moment2" else values).astype(NUMPY_DTYPES[dtype])
-    elif name == "offsets":
-        values = 128 * np.arange(*shape, dtype=np.int64)
     elif declared.dtypes[0] == "int64":
         values = random.integers(min(rows, COLUMNS), size=values.size).astype(np.int64)
     else:
