@@ -80,8 +80,11 @@ def test_a_few_cases_of_each_family():
 @pytest.mark.timeout(0 if "PATH_CASES" in os.environ else 600)
 def test_llvm_takes_every_path_to_the_right_answer():
     paths = paths_of(PRODUCTS // 8, "--products", PRODUCTS, "--reach")
+    # The cases are finite. `test_attend.py` has the hidden values that are not.
+    elsewhere = ("_is_spoilt: load_int32", "run_attend: _is_spoilt", "run_attend: row < spoilt")
     # Only a CPU with 32 registers has the tile that fetches ahead.
-    assert_reached(paths, but=() if host_registers().vectors == 32 else "_prefetches:")
+    other_cpus = () if host_registers().vectors == 32 else ("_prefetches:",)
+    assert_reached(paths, but=elsewhere + other_cpus)
     assert paths["_turn_columns: panels.are_turned is True"]
 
 

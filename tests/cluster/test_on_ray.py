@@ -12,8 +12,12 @@ from tests.support.server import ROOT
 
 SUITES = {
     "pool": [
-        f"tests/pool/test_{name}.py"
-        for name in ("one_worker", "two_workers", "sharing", "batching", "partials", "lowering")
+        *(
+            f"tests/pool/test_{name}.py"
+            for name in ("one_worker", "two_workers", "sharing", "batching", "partials", "lowering")
+        ),
+        # It starts a local server of its own.
+        "--deselect=tests/pool/test_partials.py::test_a_job_does_not_wait_for_its_reader_while",
     ],
     "cluster": ["tests/cluster/isolated", "--ignore=tests/cluster/isolated/test_nginx.py"],
     "nginx": ["tests/cluster/isolated/test_nginx.py"],

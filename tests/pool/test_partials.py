@@ -119,7 +119,6 @@ def test_a_job_waits_for_its_reader_while_others_run(pool, faults):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(is_isolated(), reason="it starts a local server of its own")
 def test_a_job_does_not_wait_for_its_reader_while_another_needs_its_memory(start_server, faults):
     flags = "--cpu-workers", 1, "--max-result-bytes", "256KiB", "--client-timeout", 600
     server = start_server(*flags, env={**faults.environment, **KEYS})
