@@ -28,10 +28,17 @@ from tests.support.wire import assert_problem
 
 
 @pytest.fixture(scope="module")
-def served(server):
-    assert put(server, "dense", dense_onnx()).status_code == 201
-    yield server
+def version(server):
+    """It is not 1 where another module has used the name on this server."""
+    reply = put(server, "dense", dense_onnx())
+    assert reply.status_code == 201
+    yield str(reply.json()["version"])
     delete_all(server)
+
+
+@pytest.fixture(scope="module")
+def served(server, version):
+    return server
 
 
 def test_it_runs_at_any_size_that_the_file_leaves_free(served):
@@ -63,20 +70,20 @@ def test_the_example_in_the_interactive_docs_runs(served):
     assert got == {"y": dense(np.float32(example["inputs"]["x"])).tolist()}
 
 
-def test_tritons_client_drives_it(served):
+def test_tritons_client_drives_it(served, version):
     with connect(served) as client:
         metadata = client.get_model_metadata("dense")
         assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 2]}]
         assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1, 3]}]
         assert client.get_model_config("dense")["input"][0]["dims"] == [-1, 2]
-        assert client.is_model_ready("dense", "1")
+        assert client.is_model_ready("dense", version)
         assert "dense" in [model["name"] for model in client.get_model_repository_index()]
         for binary in (True, False):
             wanted = [triton.InferRequestedOutput("y", binary)]
-            result = client.infer("dense", inputs(binary, x=X), "1", wanted)
+            result = client.infer("dense", inputs(binary, x=X), version, wanted)
             assert_array_equal(result.as_numpy("y"), dense(), strict=True)
         assert_array_equal(client.infer("dense", inputs(x=X, w=-W)).as_numpy("y"), dense(w=-W))
-        assert refusal(client.infer, "dense", inputs(x=X), "2")[0] == 404
+        assert refusal(client.infer, "dense", inputs(x=X), f"{version}0")[0] == 404
 
 
 @pytest.mark.slow
@@ -95,10 +102,10 @@ def test_another_content_type_is_refused(served):
     assert_problem(reply, 415, "unsupported_media_type", "application/onnx")
 
 
-def test_every_missing_operator_is_listed(served):
+def test_every_missing_operator_is_listed(served, version):
     model = parsed("odd (float[2, 2] x) => (float y) { a = Acosh(x) y = Det(a) }")
     assert_problem(put(served, "dense", model), 422, "invalid_request", "Acosh", "Det")
-    assert outputs_of(call(served, "dense@1", x=X)) == {"y": dense().tolist()}
+    assert outputs_of(call(served, f"dense@{version}", x=X)) == {"y": dense().tolist()}
 
 
 @pytest.mark.slow
