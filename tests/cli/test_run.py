@@ -289,6 +289,7 @@ def test_ops_lists_every_op_in_its_family_with_its_gradient_next(opserve):
     for before, name in itertools.pairwise(names):
         assert not name.endswith("_grad") or name == f"{before}_grad"
     assert "did you mean 'gelu'" in opserve.refuses("ops gleu")
+    assert "A stored op needs --url" in opserve.refuses("ops minilm")
 
 
 @pytest.mark.parametrize("name", SOME_NOW)

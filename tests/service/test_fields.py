@@ -32,6 +32,7 @@ def test_the_same_value_may_come_twice(server):
         ("", {"inputs": {}}, ["x: this input is required"]),
         ("", {"inputs": {"x": [1], "X": [1]}}, ["x: expected one tensor"]),
         ("", {"inputs": [1]}, ["inputs: expected an object"]),
+        ("", {"x": [1]}, ["x: expected this input inside the object `inputs`"]),
         ("outputs=noise", {}, ["'noise'", "out, mask"]),
         ("p=1.5", {}, ["p: expected", "1.5"]),
         ("p=nan", {}, ["p: expected"]),

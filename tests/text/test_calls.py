@@ -88,6 +88,7 @@ def test_a_long_text_is_refused_unless_the_call_or_the_model_truncates(served, e
         ({"inputs": {"text": ["a"]}, "attrs": {"is_test": False}}, "attrs"),
         ({"inputs": {"text": ["a"]}, "device": "cuda"}, "device"),
         ({"inputs": {"messages": []}}, "only /tokenize"),
+        ({"text": "a"}, "text: expected this input inside the object `inputs`"),
     ],
 )
 def test_a_wrong_call_names_its_fault(served, body, mention):

@@ -35,6 +35,7 @@ def test_run_calls_a_stored_model(opserve, clean, reranker):
     opserve.succeeds(f"run r text='a cat' text_pair=dog --url {clean.url} -o out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), expected(reranker, ["a cat"], ["dog"]))
     assert opserve.succeeds(f"run r input_ids=[[2,3]] --url {clean.url}").startswith("logits")
+    assert "inputs:\n  text " in opserve.succeeds(f"ops r --url {clean.url}")
 
 
 @pytest.mark.slow

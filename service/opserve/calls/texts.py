@@ -59,7 +59,7 @@ def text_op_of(snapshot: Snapshot, resolved: str) -> TextOp | None:
 def text_op(snapshot: Snapshot, spelling: str) -> TextOp:
     name = snapshot.find(spelling).name
     if (found := text_op_of(snapshot, name)) is None:
-        cause = "expected a text model, stored from a Hugging Face folder, but this op is none"
+        cause = "expected a text model, but this op was not stored from a Hugging Face folder"
         raise invalid(f"{plain_name(name)}: {cause}")
     return found
 

@@ -20,6 +20,7 @@ from opserve_kernels.models.model import TextAttrs
 from opserve_kernels.ops import bounds
 from opserve_kernels.ops.attrs import Attrs, ModelAttrs
 from opserve_kernels.ops.record import Input, Op, Reference, Stored
+from opserve_kernels.ops.registry import Registry
 
 
 def is_file(word: str, url: str | None) -> bool:
@@ -30,6 +31,13 @@ def is_file(word: str, url: str | None) -> bool:
     if word.lower().endswith(".onnx") and (not url or Path(word).exists()):
         return True
     return "/" in word or (not url and Path(word, "config.json").exists())
+
+
+def find(name: str, known: Registry) -> Op:
+    try:
+        return known.find(name)
+    except OpError as error:
+        raise CommandError(f"{error}. A stored op needs --url") from None
 
 
 class Loaded(NamedTuple):

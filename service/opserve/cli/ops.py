@@ -68,6 +68,8 @@ def _page(info: OpInfo) -> str:
         (n, f"a weight: {w.dtype} {w.shape}" if (w := weights.get(n)) else text)
         for n, text in inputs
     ]
+    if isinstance(info, StoredOpInfo) and info.text:
+        inputs.insert(0, ("text", "strings, in place of the other inputs"))
     inputs += [("x2, ...", "as x1")] * info.variadic
     given = {**info.example["inputs"], **info.example["attrs"]}
     # A tensor that is too long to type is shown as a file.
@@ -116,7 +118,7 @@ def _describe(name: str, ops: Registry, url: str | None) -> OpInfo:
         with remote.connect(url) as client:
             found = client.describe(name)
         return (StoredOpInfo if "version" in found else OpInfo).model_validate(found)
-    return describe(ops.find(name), ops)
+    return describe(models.find(name, ops), ops)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -25,7 +25,7 @@ from opserve.schema.envelopes import OpFields
 from opserve_client.wire.message import FLOATS, Array
 from opserve_kernels.backends import open_backend, open_cpu_backend
 from opserve_kernels.backends.base import Backend
-from opserve_kernels.errors import OpError, quote
+from opserve_kernels.errors import quote
 from opserve_kernels.local import run_on
 from opserve_kernels.ops.registry import builtin_ops
 
@@ -124,10 +124,7 @@ def _find(arguments: argparse.Namespace) -> tuple[models.Loaded, str | None]:
             return models.Loaded(models.from_description(name, client.describe(name))), url
     if name not in builtin_ops() and not arguments.url:  # OPSERVE_URL's service may lack a plug-in
         url = None
-    try:
-        return models.Loaded(known.find(name)), url
-    except OpError as error:
-        raise CommandError(f"{error}. A stored op needs --url") from None
+    return models.Loaded(models.find(name, known)), url
 
 
 def _show(result: _Computed, attrs: Mapping[str, Any], path: Path | None) -> None:

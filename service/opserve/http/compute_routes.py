@@ -15,7 +15,7 @@ from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
 from opserve.http.events import EVENT_STREAM, Events, EventWriter
 from opserve.http.exchange import Exchange, Reply
-from opserve.http.query import Query, given_fields
+from opserve.http.query import Query, given_fields, refuse_loose_inputs
 from opserve.http.repeats import Arrival
 from opserve.http.text_routes import TextRequest
 from opserve.offload import run_work
@@ -154,11 +154,12 @@ async def _read_op(
         message = await formats.decode(body, sent, lease, query.columns(required))
     if others_named := names_in(message.tensors):
         snapshot = await service.store.pin(lease, [name, *others_named], caller.team)
+    op = snapshot.find(name)
+    refuse_loose_inputs(message.fields, op.inputs)
     attrs = [pair for pair in query.pairs if pair[0] not in OpFields.model_fields]
     others = [pair for pair in query.pairs if pair[0] in OpFields.model_fields]
     fields = OpFields.parse([*given_fields(message.fields), *others])
     tensors = query.bind(message.tensors, required)
-    op = snapshot.find(name)
     exchange.stored = snapshot.label(op.name)
     call = op_call(snapshot, op, tensors, fields, attrs)
     await service.holds.add(snapshot, fields, [name, *others_named], caller)

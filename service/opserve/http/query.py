@@ -1,10 +1,11 @@
 """Fields, attributes and input bindings given in the query string."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opserve.http.exchange import Exchange
 from opserve.problems import invalid
+from opserve.schema.envelopes import OpFields
 from opserve_client.wire.message import Ref, Tensor, check_tensor_count, label
 from opserve_kernels.errors import quote
 from opserve_kernels.ops.record import Op
@@ -19,6 +20,13 @@ def given_fields(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
         if isinstance(named, str | list | dict):
             check_tensor_count(name, named.count(",") if isinstance(named, str) else len(named))
     return [(name, value) for name, value in fields.items() if value is not None]
+
+
+def refuse_loose_inputs(fields: Mapping[str, Any], inputs: Container[str]) -> None:
+    """An input among the fields would be called unknown, with no word of where it belongs."""
+    for name, _ in given_fields(fields):
+        if name in inputs and name not in OpFields.model_fields:
+            raise invalid(f"{name}: expected this input inside the object `inputs`")
 
 
 class Query(NamedTuple):

@@ -13,7 +13,7 @@ from opserve.http import formats
 from opserve.http.bodies import read_body
 from opserve.http.endpoint import Service, route
 from opserve.http.exchange import Exchange, Reply
-from opserve.http.query import Query, given_fields
+from opserve.http.query import Query, given_fields, refuse_loose_inputs
 from opserve.offload import run_work
 from opserve.problems import invalid, too_large
 from opserve.schema.envelopes import TextFields, TokenizeFields
@@ -37,9 +37,11 @@ async def decode(op: TextOp, body: memoryview, sent: str, query: Query, caller: 
     sources = {name: query.bindings.get(name, name) for name in _INPUTS}
     has_bound_text = not query.bindings.keys().isdisjoint(_INPUTS)
     unbound = [*sources.values()] if has_bound_text else query.unbound_inputs(op.version.op)
-    return await formats.decode(
+    message = await formats.decode(
         body, sent, caller.lease, query.columns(unbound), {*sources.values()}
     )
+    refuse_loose_inputs(message.fields, _INPUTS)
+    return message
 
 
 def has_text(message: Message, query: Query) -> bool:
