@@ -125,8 +125,10 @@ def describe_in(snapshot: Snapshot, spelling: str) -> OpInfo:
     }
     if op.derived_from:
         alone: str | None = "gradients are not batched"
-    else:
-        alone = why_alone(snapshot.ops, op) if entry.batch else "it was stored with batch=false"
+    elif not entry.batch:
+        alone = "it was stored with batch=false"
+    else:  # texts are packed, which needs no proof
+        alone = None if version.text else why_alone(snapshot.ops, op)
     text = None
     if version.text and not op.derived_from:
         facts = {n: getattr(version.text, n) for n in TextInfo.model_fields if n != "truncate"}

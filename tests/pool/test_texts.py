@@ -42,6 +42,7 @@ def test_waiting_texts_run_together_with_the_bits_that_they_have_alone(pool, tog
     replies = wait_until(lambda: min(map(batch_size, r := together(name, bodies))) == 6 and r)
     for reply, own in zip(replies, alone, strict=True):
         np.testing.assert_array_equal(values_of(reply), own)
+    assert pool.http.get(f"/ops/{name}").json()["batch"]
 
 
 def test_a_model_that_is_stored_with_no_batching_runs_alone(pool, together):
