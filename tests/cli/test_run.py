@@ -347,3 +347,8 @@ def test_an_output_has_the_mode_of_the_file_it_replaces_or_of_any_new_file(opser
 
 def test_a_home_folder_that_does_not_exist_is_a_missing_file(opserve):
     assert "~nobody-here/x.npy" in opserve.refuses("run gelu x=~nobody-here/x.npy")
+
+
+def test_a_command_says_where_its_key_goes(opserve, start_server):
+    url = start_server(env={"OPSERVE_API_KEYS": "sesame"}).url
+    assert "put your key in OPSERVE_API_KEY" in opserve.refuses(f"status --url {url}")

@@ -82,7 +82,7 @@ def _describe(error: Exception) -> str | None:
     from opserve_kernels import BackendError, OpError
 
     if isinstance(error, OpserveError):
-        return error.detail
+        return error.detail + "; put your key in OPSERVE_API_KEY" * (error.status == 401)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     if isinstance(error, MemoryError):

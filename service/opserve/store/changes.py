@@ -236,7 +236,7 @@ class Change:
         record = ledger.records.get(self.name)
         if record and can_see(self.team, record):
             if not record.can_be_changed_by(self.team):
-                cause = "only the API key that made it, or an admin's, may replace or delete it"
+                cause = "only the team that made it, or an admin, may replace or delete it"
                 raise ProblemError("forbidden", f"{self.name}: {cause}")
             check_is_current(self._spelling, record)
             return record
