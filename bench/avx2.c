@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,6 +34,13 @@ static void answer(int number, siginfo_t* cause, void* context) {
     }
     registers[REG_RAX] = a, registers[REG_RBX] = b, registers[REG_RCX] = c, registers[REG_RDX] = d;
     registers[REG_RIP] += 2;
+}
+
+// Paddle puts in a handler of its own, which would take the next CPUID for a crash.
+int sigaction(int number, const struct sigaction* action, struct sigaction* old) {
+    __typeof__(sigaction)* real = dlsym(RTLD_NEXT, "sigaction");
+    int is_refused = number == SIGSEGV && action && action->sa_sigaction != answer;
+    return real(number, is_refused ? NULL : action, old);
 }
 
 __attribute__((constructor)) static void begin(void) {
