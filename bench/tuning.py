@@ -23,6 +23,10 @@ from opserve_client._folders import locate
 MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS, RANK, RATE = 5, 8, 5e-5
 ADAPTERS, TOGETHER, NEW_TOKENS = 50, 8, 32
+# A longer paragraph would make PyTorch pad its batch to 4,000 tokens, and decide the result alone.
+MOST_CHARACTERS = 1000
+# Three rounds of calls fill it, so that only what the adapters add is counted afterwards.
+CACHE_BYTES = 64 << 20
 
 
 class Case(NamedTuple):
@@ -37,14 +41,15 @@ class Case(NamedTuple):
 
 CASES = [
     Case("MiniLM, every weight", MINILM, Embedder, 0, 16, 16, 2),
-    Case("SmolLM2, LoRA", SMOLLM2, ChatModel, RANK, 4, 6, 1),
+    Case("SmolLM2, LoRA", SMOLLM2, ChatModel, RANK, 4, 6, 2),
 ]
 
 
 def examples() -> list[Example]:
     """The paragraphs of Python's language reference, each as its first sentence and the rest."""
     paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
-    pairs = (re.split(r"(?<=\.) (?=[A-Z])", each, maxsplit=1) for each in paragraphs)
+    short = (each for each in paragraphs if len(each) <= MOST_CHARACTERS)
+    pairs = (re.split(r"(?<=\.) (?=[A-Z])", each, maxsplit=1) for each in short)
     different = {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
     found = [
         Example(
@@ -135,8 +140,9 @@ def _put_adapters(ops: Client, task: Task, layers: Sequence[str], count: int) ->
 
 def _serving() -> list[Target]:
     """The adapters have PEFT's defaults for this model: rank 8, on the queries and values."""
+    flags = "--cpu-workers", 1, "--threads", THREADS[-1], "--max-cache-bytes", CACHE_BYTES
     with (
-        opserve("--cpu-workers", 1, "--threads", THREADS[-1]) as served,
+        opserve(*flags) as served,
         Client(served.url, timeout=600) as ops,
         ThreadPoolExecutor(TOGETHER) as threads,
     ):
@@ -153,7 +159,7 @@ def _serving() -> list[Target]:
             return sum(memory_of(pid, "VmRSS") for pid in _pids(served))
 
         base = ["model"] * TOGETHER
-        for _ in range(2):
+        for _ in range(3):
             generate(base)
         before, names = resident(), _put_adapters(ops, task, ["q_proj", "v_proj"], ADAPTERS)
         for first in range(0, ADAPTERS, TOGETHER):

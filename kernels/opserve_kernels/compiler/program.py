@@ -8,7 +8,7 @@ from opserve_kernels.compiler import updates
 from opserve_kernels.compiler.block import block
 from opserve_kernels.compiler.fuse import fuse
 from opserve_kernels.compiler.join import chain, side_by_side
-from opserve_kernels.compiler.memory import Place, aligned, lay_out
+from opserve_kernels.compiler.memory import ARENA, Place, aligned, lay_out
 from opserve_kernels.compiler.narrowing import added_bytes, spelled_out
 from opserve_kernels.compiler.tasks import Task, reads_of
 from opserve_kernels.compiler.tile import count_uses, tile
@@ -41,6 +41,12 @@ def _needed(steps: Sequence[Step], wanted: set[Storage]) -> list[Step]:
             for tensor in step.reads:
                 wanted.add(tensor.storage)
     return kept[::-1]
+
+
+def _held_for_updates(plan: Plan) -> int:
+    """The bytes of the arena that the late tasks read, which is all that making them late costs."""
+    read = {storage for task in plan.tasks[plan.first_update :] for storage in reads_of(task)}
+    return sum(aligned(storage.nbytes) for storage in read if plan.places[storage].slot == ARENA)
 
 
 class Style(NamedTuple):
@@ -100,10 +106,10 @@ class Program:
         steps, maps = updates.split(self.steps, others)
         steps, appending = updates.split_at(steps, appends) if appends else (steps, [])
         in_place = self._plan(steps, appending, maps, replaced, style)
-        net_bytes = in_place.arena_bytes - sum(result.nbytes for result in in_place.overwrites)
-        if net_bytes < 0:  # no arena is smaller, so the other plan need not be made
-            return in_place
-        copying = self.plan(tiled=tiled, joined=joined)
+        saved = sum(result.nbytes for result in in_place.overwrites)
+        if min(in_place.arena_bytes, _held_for_updates(in_place)) < saved:
+            return in_place  # the other plan, which takes as long to make, cannot be smaller
+        copying, net_bytes = self.plan(tiled=tiled, joined=joined), in_place.arena_bytes - saved
         return in_place if in_place.overwrites and net_bytes < copying.arena_bytes else copying
 
     def _plan(

@@ -85,18 +85,19 @@ def _if_predicted(logprob: Expr, predictor: Expr) -> Expr:
 def token_logprobs(
     builder: AnyBuilder, tokens: Tokens, hidden: Tensor, head: Head, vocab_size: int
 ) -> Tensor:
-    """The gradient forms each part's logits again, so it holds no more of them."""
+    """The gradient starts with the last part, whose logits are still held, and forms each other's
+    again. So the first part is the short one."""
     (count, size), predictors = hidden.shape, _predictors(builder, tokens)
     states = builder.gather(builder.reshape(hidden, (1, count, size)), predictors)
     states = builder.reshape(states, (count, size))
     targets = builder.reshape(builder.convert(tokens.ids, "int64"), (count, 1))
     step = max(1, HELD_LOGITS // (vocab_size * _ROW_UNIT)) * _ROW_UNIT
-    spans = [range(first, min(count, first + step)) for first in range(0, max(1, count), step)]
+    spans = [range(max(0, end - step), end) for end in range(count, 0, -step)][::-1] or [range(0)]
     parts = []
     for span in spans:
         own = [builder.slice(x, (span, range(x.shape[1]))) for x in (states, targets)]
         score = builder.as_now(functools.partial(_of_targets, builder, head, *own))
-        parts.append(recomputed(builder, score) if len(spans) > 1 else score())
+        parts.append(score() if span.stop == count else recomputed(builder, score))
     joined = builder.assemble(parts, [(span, range(1)) for span in spans], (count, 1))
     flat = (builder.reshape(x, (count,)) for x in (joined, predictors))
     return builder.map(_if_predicted, *flat)

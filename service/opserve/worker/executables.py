@@ -28,7 +28,8 @@ from opserve_kernels.ops.registry import Registry
 T = TypeVar("T")
 OnSteps = Callable[[int], None] | None  # as a `Builder` takes it
 
-CACHED_BYTES = 128 << 20
+# A language model's training step takes about 24 MiB, and a run needs it in a dozen sizes or more.
+CACHED_BYTES = 384 << 20
 _WAITING_BYTES = 64 << 20  # of the programs that have been checked, and wait for their runs
 # What Python's objects take: for an executable, and for each of its steps, nodes and inputs.
 _ENTRY_BYTES, STEP_BYTES = 32 << 10, 2 << 10
