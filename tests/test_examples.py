@@ -51,6 +51,15 @@ def test_fine_tuning_raises_the_held_out_accuracy_of_an_op_for_another_key(start
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow  # it downloads a model
+@pytest.mark.timeout(600)
+def test_learning_from_samples_raises_the_held_out_reward(start_server, tmp_path):
+    output = run_example("learn_from_samples.py", start_server(), tmp_path)
+    before, after = map(float, re.findall(r"held-out reward \w+: ([\d.]*\d)", output))
+    assert after > before + 0.25
+    assert output.count("logprobs are bit-equal") == 8
+
+
 def embedded_by_onnx_runtime(texts):
     model = "Xenova/all-MiniLM-L6-v2"
     encoded = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).encode_batch(texts)
