@@ -48,9 +48,6 @@ WINDOWS_TILE = 192, 64
 # With few rows, the right operand is used too little to be worth packing. It is streamed from where
 # it lies, a few long rows at a time.
 STREAMED_COLUMNS = 4096
-# Each panel reads the left operand again. From this many in a tile, a transposed one is copied
-# first, since a strip uses little of each of its cache lines.
-MANY_PANELS = 16
 TILE_FLOPS = 1e9  # bounds the time between pauses
 SHARED_FLOPS = 1e6  # a smaller tile is not worth a thread
 FLOPS_PER_NANOSECOND = 80
@@ -247,9 +244,12 @@ def _path(packer: Packer, task: Tiled, step: Product) -> tuple[Matrices, Panels,
     return b, plain_panels(b), TILE_COLUMNS
 
 
-def _turns_left(step: Product, panels: int) -> bool:
+def _turns_left(step: Product, panels: Panels) -> bool:
+    """Whether a transposed left operand is copied first. Each panel reads it again, a new cache
+    line for each term, and only the widest have enough fmas to hide that."""
     (rows, terms), (down, along) = step.reads[0].shape[-2:], step.reads[0].strides[-2:]
-    return down == 1 and along > 1 and min(rows, terms) > TALL and panels >= MANY_PANELS
+    has_narrow_panels = panels.columns < min(step.out.shape[-1], WIDEST_PANEL)
+    return down == 1 and along > 1 and min(rows, terms) > TALL and has_narrow_panels
 
 
 def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTiles, int]:
@@ -257,7 +257,7 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
     step = task.product
     assert step is not None
     b, panels, most_columns = _path(packer, task, step)
-    turns_left = _turns_left(step, min(step.out.shape[-1], most_columns) // panels.columns)
+    turns_left = _turns_left(step, panels)
     # A wider tile then makes fewer copies.
     most, windows = (TILE_ROWS, most_columns * (1 + turns_left)), _unfolded(task, step.reads[0])
     tile = _tile_shape(step, WINDOWS_TILE if windows and b.slot == RESIDENT else most, threads)
