@@ -113,3 +113,16 @@ def test_another_precision_shares_files_that_outlast_their_name_and_a_restart(tm
         assert list(versions.glob("*/packed/*.safetensors"))
         ops.delete("m")
         wait_until(lambda: not list(versions.iterdir()))
+
+
+def test_a_weight_of_one_column_is_packed_apart_from_its_transpose(ops):
+    """The two have the same strides."""
+    text = """g (float[rows, 70] x) => (float[rows, 1] y, float[rows, 70] z) {
+        y = MatMul(x, w)
+        z = Gemm<transB=1>(y, w)
+    }"""
+    w = noise(70, 1)
+    ops.put("m", as_bytes(parsed(text, w=w)), precision="bfloat16")
+    y, z = ops.call("m", {"x": X}).outputs.values()
+    assert np.array_equal(y, narrow_product(X, w, "bfloat16"))
+    assert np.array_equal(z, narrow_product(y, w.T, "bfloat16"))

@@ -109,9 +109,10 @@ def _packing(name: str, weight: Tensor, step: Product, width: int | Narrowing) -
     sides = (*weight.shape[:1], math.prod(weight.shape[1:]))  # a filter's axes count as one
     if (sides, down, along) not in (plain, transposed):
         return None
+    is_transposed = (sides, down, along) != plain  # one column has its transpose's strides
     if isinstance(width, Narrowing):
-        return Packing(name, terms, columns, down == 1, width.width, width)
-    return Packing(name, terms, columns, down == 1, width)
+        return Packing(name, terms, columns, is_transposed, width.width, width)
+    return Packing(name, terms, columns, is_transposed, width)
 
 
 def packed_operands(
