@@ -228,6 +228,14 @@ def test_resize_in_opset_10(mode, scale):
     assert_close(Imported(model)(inputs), by_onnx_runtime(model, inputs))
 
 
+@pytest.mark.parametrize(("new", "old"), [(1, 3), (2, 3), (3, 5), (6, 5), (1, 10), (7, 10)])
+def test_the_nearest_place_is_found_by_the_fraction_that_a_scale_was_rounded_from(new, old):
+    attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    model, inputs = one_node("Resize", (1, 1, 30), None, np.float32([1, 1, new / old]), **attrs)
+    places = np.arange(30 * new // old) * old // new
+    assert_close(Imported(model)(inputs), {"y": inputs["x"][..., places]}, 0)
+
+
 IMAGE = (1, 4, 5, 5)
 ALIGNED = {"coordinate_transformation_mode": "align_corners"}
 

@@ -1,6 +1,7 @@
 """Resize, one axis at a time. Places and weights are worked out by steps, in float64."""
 
 import math
+from fractions import Fraction
 from operator import mul, truediv
 from typing import Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from opserve_kernels.ops.convolving import channels_first, channels_last, is_sto
 from opserve_kernels.ops.indexing import take
 
 WIDE = "float64"
+_MOST_DENOMINATOR = 4096
 CROP = "tf_crop_and_resize"
 Coordinates = Literal[
     "align_corners",
@@ -56,11 +58,13 @@ class _Filter(NamedTuple):
 
 
 def _scaled(length: int, scale: float) -> _Axis:
-    """The product is rounded to float32 as in other runtimes, so that 0.7 of 10 is 7."""
+    """The product is rounded to float32 as in other runtimes, so that 0.7 of 10 is 7. Likewise a
+    scale stands for a simple fraction that rounds to it, so that 1/3 takes every third place."""
     if not 0 < scale < 2**31:
         raise FileError(f"scales: expected numbers above 0 and below 2³¹, got {scale}")
-    exact = length * scale
-    return _Axis(length, math.floor(np.float32(exact) if exact < 1 << 24 else exact), 1, scale)
+    exact, simple = length * scale, Fraction(scale).limit_denominator(_MOST_DENOMINATOR)
+    new, old = simple.as_integer_ratio() if float(np.float32(simple)) == scale else (scale, 1)
+    return _Axis(length, math.floor(np.float32(exact) if exact < 1 << 24 else exact), old, new)
 
 
 def _sized(lengths: list[int], sizes: Ints, policy: Policy) -> list[_Axis]:
@@ -76,11 +80,6 @@ def _sized(lengths: list[int], sizes: Ints, policy: Policy) -> list[_Axis]:
 def _line(coordinates: Coordinates, axis: _Axis, first: float, last: float) -> _Line:
     length, size, old, new = axis
     if coordinates in ("align_corners", CROP):
-        if old == 1 and not math.isclose(size, length * new, rel_tol=2**-23):
-            raise OpError(
-                f"scales: expected a whole size with {coordinates}, since runtimes differ on a "
-                f"fraction, got {length * new:.7g}"
-            )
         if size == 1:
             return _Line(0, 0, 1, (coordinates == CROP) * (first + last) / 2 * (length - 1))
         return _Line(0, (last - first) * (length - 1), size - 1, first * (length - 1))
@@ -189,6 +188,12 @@ def resize(
         return builder.fill(0, dtype, shape)
     if shape == x.shape and coordinates != CROP:
         return x
+    for exact, axis in zip(map(mul, lengths, scales), changes, strict=False):
+        if coordinates == "align_corners" and not math.isclose(axis.size, exact, rel_tol=2**-23):
+            raise OpError(
+                f"scales: expected a whole size with {coordinates}, since runtimes differ on a "
+                f"fraction, got {exact:.7g}"
+            )
     if is_turned := is_stored_by_place(x):
         x, chosen = (
             channels_last(builder, x),
