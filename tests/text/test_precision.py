@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from opserve.cli.distance import from_float32
 from opserve_client import Client, Graph, InvalidRequestError
 from tests.backends.narrow_reference import narrow_product
 from tests.onnx.support import as_bytes, noise, parsed
@@ -95,6 +96,21 @@ def test_put_prints_the_distance_from_float32(ops, clean, opserve, embedder, tmp
     printed = opserve.succeeds(f"put layer layer.onnx --precision bfloat16 {url}")
     assert 0.01 < float(re.search(r"y: .* largest difference ([\d.]+),", printed)[1]) < 0.2
     assert clean.http.get("/ops").text.count("float32-") == before
+
+
+def test_the_distance_counts_each_tokens_label_and_integers_and_skips_masked_places(ops):
+    text = """g (float[2, 3, 70] x) => (float[2, 3, 50] logits, int64[2, 3, 1] best) {
+        scores = MatMul(x, w)
+        logits = Add(scores, mask)
+        best = ArgMax<axis=2>(logits)
+    }"""
+    mask = np.float32([0] + [-np.inf] * 49)  # so the first label always wins
+    stored = ops.put("m", as_bytes(parsed(text, w=W, mask=mask)), precision="int8")
+    _, logits, best = from_float32(ops, stored).splitlines()
+    assert "nan" not in logits
+    assert "inf" not in logits
+    assert logits.endswith("the same top label in 48 of 48")  # 8 calls of 2 rows of 3 tokens
+    assert best == "  best: the same in 48 of 48"
 
 
 @pytest.mark.slow

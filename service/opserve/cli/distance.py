@@ -47,7 +47,7 @@ def _random_inputs(stored: Mapping[str, Any], random: np.random.Generator) -> In
 
 
 def _results(client: Client, name: str, stored: Mapping[str, Any]) -> dict[str, HostArray]:
-    """Each float output, with a row for each sample."""
+    """Each output, with a row for each sample."""
     if stored["text"]:
         replies = [client.call(name, {"text": TEXTS}, truncate=True).outputs]
     else:
@@ -55,27 +55,38 @@ def _results(client: Client, name: str, stored: Mapping[str, Any]) -> dict[str, 
         plain = {"is_test": True} if "is_test" in attrs else {}
         samples = (_random_inputs(stored, random) for _ in range(_RANDOM_CALLS))
         replies = [client.call(name, inputs, plain).outputs for inputs in samples]
-    rows = {
-        output: len(array) if array.ndim else 1
-        for output, array in replies[0].items()
-        if array.dtype.name in FLOATS and array.size
-    }
     return {
-        output: np.vstack([reply[output].reshape(count, -1) for reply in replies], dtype=np.float64)
-        for output, count in rows.items()
+        output: np.concatenate([np.atleast_1d(reply[output]) for reply in replies])
+        for output, array in replies[0].items()
+        if array.size
     }
 
 
-def _measures(name: str, ours: HostArray, true: HostArray) -> Iterator[str]:
-    gaps = np.where(ours == true, 0, abs(ours - true))
+def _agreement(ours: HostArray, true: HostArray) -> str:
+    return f"in {(ours == true).sum()} of {true.size}"
+
+
+def _gaps(name: str, ours: HostArray, true: HostArray) -> Iterator[str]:
+    """An infinity or a NaN that both have, as at a masked place, counts as 0."""
+    is_left_out = ~np.isfinite(true) & np.isclose(ours, true, equal_nan=True)
+    ours, true = (np.where(is_left_out, 0, each).reshape(len(each), -1) for each in (ours, true))
+    gaps = abs(ours - true)
     if name == "logprobs":  # its first column and its padding are 0
         yield f"differs by {gaps[true != 0].mean():.2g} on average"
     elif true.shape[1] > 1 and (sizes := np.linalg.norm([ours, true], axis=2).prod(0)).all():
         cosines = (ours * true).sum(1) / sizes
         yield f"mean cosine {cosines.mean():.6f}, worst {cosines.min():.6f}"
     yield f"largest difference {gaps.max():.2g}, in values up to {abs(true).max():.2g}"
-    if name == "logits" and true.shape[1] > 1:
-        yield f"the same top label in {(ours.argmax(1) == true.argmax(1)).sum()} of {len(true)}"
+
+
+def _measures(name: str, ours: HostArray, true: HostArray) -> Iterator[str]:
+    if true.dtype.name not in FLOATS:
+        yield f"the same {_agreement(ours, true)}"
+        return
+    yield from _gaps(name, ours.astype(np.float64), true.astype(np.float64))
+    # Those of texts or tokens. An image's labels may lie along another axis.
+    if name == "logits" and true.ndim in (2, 3) and true.shape[-1] > 1:
+        yield f"the same top label {_agreement(ours.argmax(-1), true.argmax(-1))}"
 
 
 def from_float32(client: Client, stored: Mapping[str, Any]) -> str:
