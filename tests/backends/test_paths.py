@@ -117,6 +117,13 @@ def test_each_cpus_tiles_take_every_path_of_a_product(registers):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for an older x86")
+@pytest.mark.parametrize("registers", [(16, 32), (32, 16)], ids=["NEON", "AVX2"])
+def test_narrow_products_have_the_defined_bits_with_other_cpus_tiles(registers):
+    assert paths_of(100, "--family=narrow", "--registers", *registers) == {}
+
+
+@pytest.mark.slow
 def test_numpy_takes_every_path_to_the_right_answer():
     # `tests/graphs/test_write_rows.py` has the run that ends because it may not commit.
     paths = paths_of(40, "--backend", "numpy", "--reach")
