@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from opserve.cli.distance import from_float32
 from opserve_client import Client, Graph, InvalidRequestError
 from tests.backends.narrow_reference import narrow_product
 from tests.onnx.support import as_bytes, noise, parsed
@@ -97,6 +98,21 @@ def test_put_prints_the_distance_from_float32(ops, clean, opserve, embedder, tmp
     assert clean.http.get("/ops").text.count("float32-") == before
 
 
+def test_the_distance_counts_each_tokens_label_and_integers_and_skips_masked_places(ops):
+    text = """g (float[2, 3, 70] x) => (float[2, 3, 50] logits, int64[2, 3, 1] best) {
+        scores = MatMul(x, w)
+        logits = Add(scores, mask)
+        best = ArgMax<axis=2>(logits)
+    }"""
+    mask = np.float32([0] + [-np.inf] * 49)  # so the first label always wins
+    stored = ops.put("m", as_bytes(parsed(text, w=W, mask=mask)), precision="int8")
+    _, logits, best = from_float32(ops, stored).splitlines()
+    assert "nan" not in logits
+    assert "inf" not in logits
+    assert logits.endswith("the same top label in 48 of 48")  # 8 calls of 2 rows of 3 tokens
+    assert best == "  best: the same in 48 of 48"
+
+
 @pytest.mark.slow
 def test_another_precision_shares_files_that_outlast_their_name_and_a_restart(tmp_path):
     versions = tmp_path / "ops" / "versions"
@@ -113,3 +129,16 @@ def test_another_precision_shares_files_that_outlast_their_name_and_a_restart(tm
         assert list(versions.glob("*/packed/*.safetensors"))
         ops.delete("m")
         wait_until(lambda: not list(versions.iterdir()))
+
+
+def test_a_weight_of_one_column_is_packed_apart_from_its_transpose(ops):
+    """The two have the same strides."""
+    text = """g (float[rows, 70] x) => (float[rows, 1] y, float[rows, 70] z) {
+        y = MatMul(x, w)
+        z = Gemm<transB=1>(y, w)
+    }"""
+    w = noise(70, 1)
+    ops.put("m", as_bytes(parsed(text, w=w)), precision="bfloat16")
+    y, z = ops.call("m", {"x": X}).outputs.values()
+    assert np.array_equal(y, narrow_product(X, w, "bfloat16"))
+    assert np.array_equal(z, narrow_product(y, w.T, "bfloat16"))
