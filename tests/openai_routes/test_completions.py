@@ -212,6 +212,9 @@ _CALLED = [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]
         ({"prompt": []}, "prompt", "at least one"),
         ({"prompt": ""}, "prompt", "at least one"),
         ({"prompt": [5] * CONTEXT}, "prompt", str(CONTEXT)),
+        # If it were decoded first, its echoes would be refused for their memory.
+        ({"prompt": [337] * 200_000, "echo": True, "n": 2048}, "prompt", str(CONTEXT)),
+        ({"prompt": [[5]] * 2049}, "prompt", "2048 prompts"),
         ({"prompt": "é" * 2 * CONTEXT}, "prompt", str(CONTEXT)),
     ],
 )

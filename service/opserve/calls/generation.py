@@ -162,13 +162,10 @@ class Generator:
         self, op: TextOp, request: GenerationRequest, caller: Caller
     ) -> AsyncIterator[Tokens]:
         """Leaving the block stops every job."""
-        self._pool.check_device(request.device)
-        if op.model.kind != "language model":
-            raise invalid(f"model: expected a language model, got the {op.model.kind} {op.label}")
-        decoding = op.version.base.decoding
+        decoding, affordable = op.version.base.decoding, self.check(op, request)
         owner = owner_tag(caller.team.owner, self._pool.secret)
         adapter = str(op.version.folder) if op.version.adapter else None
-        jobs = [job._replace(adapter=adapter) for job in self._jobs(decoding, request, owner)]
+        jobs = [j._replace(adapter=adapter) for j in _jobs(decoding, request, owner, affordable)]
         caller.lease.reserve(request.n * sum(len(job.tokens) for job in jobs))
         tokens, firsts = Tokens(self._pool, self._meters, caller.request_id), []
         try:
@@ -190,11 +187,15 @@ class Generator:
                 for _, prefix in _prefixes(ticket.job):
                     self._homes.put(prefix, ticket.worker_id)
 
-    def _jobs(self, decoding: Decoding, request: GenerationRequest, owner: str) -> list[Generate]:
-        """Each prompt's first choice."""
+    def check(self, op: TextOp, request: GenerationRequest) -> int:
+        """Refuse a request by its sizes, reading no token. Returns the most tokens that the limit
+        on work allows each choice."""
+        self._pool.check_device(request.device)
+        decoding = op.version.base.decoding
         if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
             raise invalid(f"n: expected at most {MAX_CHOICES} choices in all, got {choices}")
-        prompts = [_checked(prompt, decoding, request.max_tokens) for prompt in request.prompts]
+        for prompt in request.prompts:
+            _check_length(len(prompt), decoding.context, request.max_tokens)
         readers = request.n if request.scores_prompt else 1  # logits are not cached
         read = readers * sum(map(len, request.prompts))
         given = 1 if request.max_tokens is None else request.max_tokens
@@ -202,17 +203,7 @@ class Generator:
         if (flops := decoding.token_flops * (read + choices * given)) > limit:
             subject = "prompt" if decoding.token_flops * (read + choices) > limit else "max_tokens"
             raise too_large(subject, limit, "floating-point operations", "max-flops", flops)
-        affordable = (limit // decoding.token_flops - read) // max(1, choices)
-        usual = min(affordable, request.usual_tokens or affordable)
-        most = usual if request.max_tokens is None else request.max_tokens
-        return [
-            Generate(
-                decoding.home, owner, tokens, length, min(most, decoding.context - length),
-                request.max_tokens is None, request.sampling, 0, request.stop_tokens,
-                request.top_logprobs, 0 if request.scores_prompt else length,
-            )
-            for tokens, length in zip(prompts, map(len, request.prompts), strict=True)
-        ]  # fmt: skip
+        return (limit // decoding.token_flops - read) // max(1, choices)
 
     def _earlier_reader(self, job: Generate, reading: float) -> Ticket | None:
         """A stand-in for the job that left the longest prefix of this one in a worker's cache."""
@@ -224,6 +215,23 @@ class Generator:
         return earlier
 
 
+def _jobs(
+    decoding: Decoding, request: GenerationRequest, owner: str, affordable: int
+) -> list[Generate]:
+    """Each prompt's first choice."""
+    prompts = [_packed(prompt, decoding) for prompt in request.prompts]
+    usual = min(affordable, request.usual_tokens or affordable)
+    most = usual if request.max_tokens is None else request.max_tokens
+    return [
+        Generate(
+            decoding.home, owner, tokens, length, min(most, decoding.context - length),
+            request.max_tokens is None, request.sampling, 0, request.stop_tokens,
+            request.top_logprobs, 0 if request.scores_prompt else length,
+        )
+        for tokens, length in zip(prompts, map(len, request.prompts), strict=True)
+    ]  # fmt: skip
+
+
 def _prefixes(job: Generate) -> Iterator[tuple[int, int]]:
     """The lengths and hashes of a few prefixes. They only guide the choice of a worker."""
     length, item = PAGE_ROWS, np.dtype(TOKEN_DTYPE).itemsize
@@ -232,8 +240,7 @@ def _prefixes(job: Generate) -> Iterator[tuple[int, int]]:
         length *= 2
 
 
-def _checked(prompt: Sequence[int], decoding: Decoding, max_tokens: int | None) -> bytes:
-    context, length = decoding.context, len(prompt)
+def _check_length(length: int, context: int, max_tokens: int | None) -> None:
     if not length:
         raise invalid("prompt: expected at least one token, got none")
     if length > (most := context - (max_tokens != 0)):
@@ -246,6 +253,9 @@ def _checked(prompt: Sequence[int], decoding: Decoding, max_tokens: int | None) 
             f"max_tokens: expected at most {context - length}, as the model's context is {context} "
             f"tokens and the prompt has {length}, got {max_tokens}"
         )
+
+
+def _packed(prompt: Sequence[int], decoding: Decoding) -> bytes:
     for token in (min(prompt), max(prompt)):
         if not 0 <= token < decoding.vocab_size:
             raise invalid(f"prompt: expected token ids in [0, {decoding.vocab_size}), got {token}")

@@ -85,6 +85,7 @@ async def complete_text(
     request = _request(fields, op, prompts, _COMPLETION_TOKENS, [])._replace(
         top_logprobs=fields.logprobs or 0, scores_prompt=fields.echo and gives_logprobs
     )
+    service.generator.check(op, request)  # before the ids are decoded, which is slow
     stops, gives_ids = _stops(fields, op), fields.return_token_ids
 
     def begin_choices() -> list[Choice]:

@@ -56,6 +56,8 @@ def _document(value: object) -> object:
 
 def _prompts(value: object) -> object:
     is_one = isinstance(value, list) and value and isinstance(value[0], int)
+    if isinstance(value, list) and not is_one and len(value) > MAX_INPUTS:
+        raise ValueError(f"expected at most {MAX_INPUTS} prompts")
     return [value] if is_one else _listed(value)
 
 
