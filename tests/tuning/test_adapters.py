@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from opserve_client import InvalidRequestError
 from opserve_kernels.errors import OpError
 from opserve_kernels.models.bank import Bank, Layout, factors_of, fit_together
 from opserve_kernels.ops.registry import Registry
+from tests.generation.support import body, generate, put, reply_to
 from tests.models.folders import write_json
 from tests.support.server import wait_until
 from tests.text.support import send, sentences, values_of
@@ -215,3 +217,21 @@ def test_a_put_names_what_is_wrong_with_the_base(ops, stored, folders, tmp_path)
     weights = tmp_path / "adapter_model.safetensors"
     save_file({name: x * 1e20 for name, x in load_file(weights).items()}, weights)
     refuses(files, "lm", "expected finite numbers")
+
+
+@SLOW
+def test_an_adapter_that_has_lost_its_files_fails_no_other_request(start_server, folders, tmp_path):
+    server, request = start_server("--state-dir", tmp_path / "state"), body([1, 2], 300, n=3)
+    put(server, "lm", folders["lm"])
+    files = support.write_adapter(tmp_path / "files", folders["lm"], ["q_proj"])
+    put(server, "damaged", files, base="lm")
+    reply_to(server, body([1], 0, model="damaged"))  # its weights are first read in a step
+    shutil.rmtree(next(tmp_path.glob("state/**/adapter_config.json")).parent)
+    assert len(server.http.get("/v1/models").raise_for_status().json()["data"]) == 2
+    alone = generate(server, request)
+    with ThreadPoolExecutor(1) as threads:
+        beside = threads.submit(generate, server, request)
+        while not beside.done():
+            reply = server.http.post("/v1/completions", json=body([1], 1, model="damaged"))
+            assert reply.status_code == 500
+    assert beside.result() == alone

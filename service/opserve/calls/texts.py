@@ -44,11 +44,6 @@ class TextOp(NamedTuple):
     def label(self) -> str:
         return self.entry.spelling
 
-    @property
-    def created(self) -> int:
-        """When its files were stored, in seconds since 1970."""
-        return int((self.version.folder / FILES).stat().st_mtime)
-
 
 def text_op_of(snapshot: Snapshot, resolved: str) -> TextOp | None:
     if (version := snapshot.versions.get(resolved)) is None or version.text is None:

@@ -72,6 +72,7 @@ class Version:
     text: TextModel | None = None
     precision: Precision = FULL
     adapter: Adapter | None = None
+    created: int = 0  # when a text model's files were stored, in seconds since 1970
 
     @property
     def base(self) -> "Version":
@@ -284,7 +285,8 @@ def _text_version(folder: Path, manifest: Manifest, uses: Mapping[str, Version])
         needs, checksums = needs | dict(base.needs), checksums + base.checksum.encode()
     model = adapter.model if adapter else read_text_model(manifest.name, folder / FILES)
     op = with_stored_weights(model.op, str(folder), manifest.precision)
-    version = Version(folder, op, needs, 1 + len(uses), _digest(checksums), "", uses, model)
+    digest, created = _digest(checksums), int((folder / FILES).stat().st_mtime)
+    version = Version(folder, op, needs, 1 + len(uses), digest, "", uses, model, created=created)
     return replace(version, adapter=adapter, precision=base.precision) if adapter else version
 
 

@@ -59,7 +59,7 @@ def _described(op: TextOp, spelling: str) -> dict[str, object]:
     return {
         "id": spelling,
         "object": "model",
-        "created": op.created,
+        "created": op.version.created,
         "owned_by": "opserve",
         "root": op.label,
         "kind": op.model.kind,

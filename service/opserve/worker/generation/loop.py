@@ -119,8 +119,12 @@ class Loop:
         except DeviceLostError:
             raise
         except Exception as error:
-            for sequence in list(self._members or self.sequences):
-                self._retire(sequence, error)
+            # A step that has no members yet was finding room for the first sequence.
+            suspects = self._members or by_priority(self.sequences)[:1]
+            for sequence in suspects:  # each runs alone, so that only the one at fault fails
+                sequence.is_suspect = True
+            if len(suspects) == 1:
+                self._retire(suspects[0], error)
             self._drop_step()
         return None
 
@@ -134,7 +138,8 @@ class Loop:
         if not running:
             return SharedParts({})
         self._steps += 1
-        chunks = chunks_of(in_one_bank(running), team, shortest_first=self._steps % 2 == 0)
+        running = [each for each in running if each.is_suspect][:1] or in_one_bank(running)
+        chunks = chunks_of(running, team, shortest_first=self._steps % 2 == 0)
         self._members, picks = [sequence for sequence, _ in chunks], picks_of(chunks)
         states = yield from self.model.states(chunks, team, pause)
         chosen = yield from choose(self.model, states, picks, team, pause)
@@ -143,10 +148,14 @@ class Loop:
             by_sequence[each.sequence].append(each)
         parts = {}
         for sequence, rows in chunks:
-            if not sequence.is_over:
+            if sequence.is_over:
+                continue
+            try:
                 sequence.advance(rows, self.pages)
                 if tokens := self._take(sequence, by_sequence[sequence]):
                     parts[sequence.fiber] = sequence.cached, tokens
+            except Exception as error:  # others have their tokens, so the step cannot run again
+                self._retire(sequence, error)
         return SharedParts(parts)
 
     def _take(self, sequence: Sequence, chosen: list[Chosen]) -> list[TokenFields]:

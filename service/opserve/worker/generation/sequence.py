@@ -26,6 +26,7 @@ class Sequence:
         self.computed = 0  # the tokens whose keys and values are in those pages
         self.cached: int | None = None  # how many it found there when it began
         self.is_over = False
+        self.is_suspect = False  # whether a step that it shared has just failed
         self.error: Exception | None = None
         self.woken: Future[None] | None = None  # while its fiber sleeps
         self._keys = [next_key((job.adapter or job.folder).encode(), job.owner.encode())]
@@ -71,6 +72,7 @@ class Sequence:
         for page in range(self.computed // PAGE_ROWS, (self.computed + rows) // PAGE_ROWS):
             pages.publish(self.pages[page], self.key(page))
         self.computed += rows
+        self.is_suspect = False
 
     def release(self, pages: Pages) -> None:
         pages.release(self.pages)
