@@ -1,10 +1,14 @@
 """`Trainer` on text models."""
 
+import json
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from opserve_client import InvalidRequestError, Trainer, VersionConflictError, pack
+from tests.models.decoders import write_decoder
+from tests.models.folders import write_weights
 from tests.tuning import support
 from tests.tuning.conftest import NAMES
 
@@ -108,7 +112,9 @@ def test_a_published_adapter_has_the_trainers_bits(ops, stored, tmp_path):
     )
     tokens = {name: inputs[name] for name in ("input_ids", "offsets")}
     count = inputs["offsets"][-1]
-    assert np.array_equal(ops.call("tuned", tokens).outputs["logprobs"][:count], seen[:count])
+    ops.put("returned", tmp_path, base="lm")
+    for name in ("tuned", "returned"):
+        assert np.array_equal(ops.call(name, tokens).outputs["logprobs"][:count], seen[:count])
 
 
 @pytest.mark.slow
@@ -217,3 +223,27 @@ def test_batches_of_any_size_count_by_their_items(ops, loss):
         np.testing.assert_allclose(parts["w"], one["w"], rtol=1e-12)
         with pytest.raises(InvalidRequestError, match="accumulate was 3, and is now 1"):
             Trainer(ops, parts, loss, **options)
+
+
+@pytest.mark.parametrize("kind", ["CausalLM", "Model"])
+def test_a_published_folders_index_and_config_describe_its_weights(ops, tmp_path, kind):
+    """Some tied checkpoints hold their head too, as a copy that training leaves behind."""
+    options = {"tie_word_embeddings": True, "architectures": [f"LlamaFor{kind}"]}
+    weights = load_file(write_decoder(tmp_path, dtype="bfloat16", **options) / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    write_weights(tmp_path, weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, 2)
+    ops.put("sharded", tmp_path)
+
+    def loss(g):
+        return model(g, "sharded")["embedding" if kind == "Model" else "logprobs"]
+
+    with ops.workspace() as space:
+        Trainer(ops, space, loss, train="embed_tokens", learning_rate=1).publish("sharded")
+    folder = ops.get("sharded", tmp_path / "out")
+    ops.delete("sharded")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    shards = {file.name: load_file(file) for file in folder.glob("*.safetensors")}
+    assert index["weight_map"] == {name: file for file in shards for name in shards[file]}
+    sizes = [array.nbytes for shard in shards.values() for array in shard.values()]
+    assert index["metadata"].get("total_size") == sum(sizes)
+    assert not json.loads((folder / "config.json").read_text())["tie_word_embeddings"]

@@ -21,6 +21,9 @@ class Patterns:
         if wrong := [pattern for pattern in self._patterns if not isinstance(pattern, str)]:
             raise invalid(f"{argument}: expected names or patterns, got {quote(wrong[0])}")
 
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
     def matching(self, floats: Sequence[Float], candidates: str) -> set[str]:
         """The names of all the floats that match."""
         return {f.name for p in self._patterns for f in self._matches(p, floats, candidates)}

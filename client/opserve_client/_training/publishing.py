@@ -1,21 +1,32 @@
 """Store a tuned text model as a Hugging Face folder like its base's, or as a PEFT adapter."""
 
+import json
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from opserve_client import _checkpoints
 from opserve_client._clients import Client
 from opserve_client._errors import InvalidRequestError, invalid
-from opserve_client._training.weights import Weights, factor_names
+from opserve_client._training.weights import Weights, factor_names, is_factor
 from opserve_client._workspaces import Workspace
 from opserve_client.wire.message import Array, quote
 
 _METADATA = {"format": "pt"}  # older releases of transformers load nothing without it
-_TIED_HEAD = "lm_head.weight"  # which some checkpoints hold as a copy of the embeddings
+_HEAD = "lm_head.weight"  # which some tied checkpoints hold as a copy of the embeddings
+
+
+def base_of_adapter(description: Mapping[str, Any]) -> str | None:
+    """None for a text model that is no adapter."""
+    if description["uses"]:
+        return str(description["uses"][0])
+    if any(map(is_factor, description["weights"])):
+        raise invalid(
+            f"{description['name']}: this adapter's base is not shared with your team, so no "
+            "tuned version of it can be stored; ask its team to share the base"
+        )
+    return None
 
 
 def text_base(weights: Weights) -> str:
@@ -66,8 +77,8 @@ def publish_folder(
     base, values = text_base(weights), fetch()
     description, floats = weights.survey.describe(base), weights.survey.floats_in(base)
     tuned = {port: values[each.name] for port, each in floats.items() if each.name in values}
-    if description["uses"]:  # the base is an adapter, and so is the result
-        options = {**options, "base": description["uses"][0]}
+    if beneath := base_of_adapter(description):  # the result is an adapter too
+        options = {**options, "base": beneath}
     elif _is_new(ops, name):
         own = {
             "truncate": description["text"]["truncate"],
@@ -76,13 +87,8 @@ def publish_folder(
         options = {**options, **own}
     with tempfile.TemporaryDirectory() as scratch:
         folder = ops.get(base, Path(scratch, "model"))
-        for file in folder.rglob("*.safetensors"):
-            _replace_in(file, tuned, description["weights"])
-        for file in folder.rglob("config.json"):
-            config = orjson.loads(file.read_bytes())
-            # transformers would round the tuned weights to the dtype that is named here.
-            if named := [key for key in ("dtype", "torch_dtype") if key in config]:
-                _write_json(file, config | dict.fromkeys(named, "float32"))
+        for module in {file.parent for file in folder.rglob("*.safetensors")}:
+            _rewrite(module, tuned, description["weights"])
         return ops.put(name, folder, **options)
 
 
@@ -94,17 +100,38 @@ def _is_new(ops: Client, name: str) -> bool:
     return False
 
 
-def _replace_in(file: Path, tuned: Mapping[str, Array], used: Mapping[str, Any]) -> None:
-    """The weights of a sentence-transformers module have its folder's name before their own."""
+def _rewrite(module: Path, tuned: Mapping[str, Array], used: Mapping[str, Any]) -> None:
+    """Put the tuned weights in one folder's files, and make its index and config agree."""
+    sizes: dict[str, int] = {}
+    for file in list(module.glob("*.safetensors")):
+        sizes |= _replace_in(file, tuned, used)
+    if (file := module / "model.safetensors.index.json").exists():
+        index = _read_json(file)
+        about = {**(index.get("metadata") or {}), "total_size": sum(sizes.values())}
+        _write_json(file, index | {"metadata": about})
+    if (file := module / "config.json").exists():
+        config = _read_json(file)
+        # transformers would round the tuned weights to the dtype that is named here.
+        config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+        if _HEAD in sizes:  # it may now differ from the embeddings, so nothing may tie them
+            config["tie_word_embeddings"] = False
+        _write_json(file, config)
+
+
+def _replace_in(file: Path, tuned: Mapping[str, Array], used: Mapping[str, Any]) -> dict[str, int]:
+    """Returns each tensor's size. The weights of a sentence-transformers module have its folder's
+    name before their own."""
     checkpoint, tensors = _checkpoints.Checkpoint(file), {}
     for own in checkpoint.names:
         name = in_module if (in_module := f"{file.parent.name}.{own}") in used else own
-        if name in tuned:
-            tensors[own] = tuned[name]
-        elif name != _TIED_HEAD or name in used:
-            tensors[own] = checkpoint.read(own)
+        tensors[own] = tuned[name] if name in tuned else checkpoint.read(own)
     _checkpoints.save(file, tensors, checkpoint.metadata | _METADATA)
+    return {name: array.nbytes for name, array in tensors.items()}
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())  # which takes a byte-order mark, and Infinity
 
 
 def _write_json(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_bytes(orjson.dumps(values, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+    path.write_text(json.dumps(values, indent=2) + "\n")

@@ -65,6 +65,11 @@ def factor_names(name: str) -> tuple[str, str]:
     return f"{stored_name(name)}.lora_a", f"{stored_name(name)}.lora_b"
 
 
+def is_factor(name: str) -> bool:
+    """Whether a text model's weight is one of an adapter's."""
+    return name.endswith((".lora_A.weight", ".lora_B.weight"))
+
+
 def own_specs(
     read: Sequence[str], held: Mapping[str, Any], new: Mapping[str, Array]
 ) -> dict[str, dict[str, Any]]:
@@ -132,6 +137,11 @@ class Weights:
 
     def _choose(self, floats: list[Float], choice: Choice) -> None:
         matrices = [f for f in floats if f.op and len(f.shape) == 2]
+        if choice.lora and matrices and all(f.is_text and is_factor(f.name) for f in matrices):
+            raise invalid(
+                f"lora: expected none, since {matrices[0].op} is an adapter, whose own matrices "
+                "are trained further"
+            )
         adapted = choice.lora.picking(matrices, "the stored ops' matrices")
         if choice.train is None:
             # A loss that has no layer can only mean the tensors that it reads.
