@@ -16,11 +16,13 @@ from opserve.cli.tuning.data import Example
 from opserve.cli.tuning.heads import with_new_head
 from opserve.cli.tuning.tasks import Embedder
 from opserve.state.versions import read_text_model
-from opserve_client import Client, ConnectionFailedError
+from opserve_client import Client, ConnectionFailedError, InvalidRequestError, Trainer
 from opserve_client._downloads import Download
 from tests.models.folders import ENCODERS, write_folder
 from tests.models.vocabularies import WORDS
+from tests.stored.support import keys_file
 from tests.support.server import OPSERVE, clean_environment, wait_until
+from tests.tuning.support import write_adapter
 
 
 def rows_for(task, count=120):
@@ -90,6 +92,26 @@ def test_a_model_that_got_worse_or_has_a_taken_name_is_kept_for_another_try(
     status, _, err = opserve(f"{line} --force --as embedding")
     assert (status, "built-in op's name; the run is saved" in err) == (2, True)
     assert "resuming after step 6" in opserve.succeeds(f"{line} --force")
+
+
+@pytest.mark.slow
+def test_a_plot_that_cannot_be_written_loses_no_work(opserve, server, stored, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", rows_for("chat model", 20))
+    (tmp_path / "loss.png").mkdir()
+    flags = f"--epochs 1 --plot loss.png --force --url {server.url}"
+    status, out, err = opserve(f"tune {stored('lm')} {data} --as plotted {flags}")
+    assert (status, "stored plotted@" in out, "loss.png" in err) == (2, True, True)
+
+
+@pytest.mark.slow
+def test_batches_that_go_in_parts_train_as_whole_ones(
+    opserve, server, stored, tmp_path, monkeypatch
+):
+    data = write_rows(tmp_path / "rows.jsonl", rows_for("chat model", 20))
+    line = f"tune {stored('lm')} {data} --as parts --learning-rate 5e-3 --url {server.url}"
+    whole = figures(opserve.succeeds(line))
+    monkeypatch.setattr("opserve.cli.tuning.fitting.most_tokens", lambda *_: 60)
+    assert figures(opserve.succeeds(line)) == pytest.approx(whole, abs=2e-4)
 
 
 @pytest.mark.slow
@@ -190,3 +212,28 @@ def test_get_writes_an_onnx_file_that_onnx_runtime_runs(ops, stored, tmp_path):
     assert ops.put("affine", file)["fingerprint"] == first["fingerprint"]
     ops.put("narrow", base="affine", precision="int8")
     assert (ops.get("narrow", tmp_path / "narrow") / "model.onnx").read_bytes() == file.read_bytes()
+
+
+@pytest.mark.slow
+def test_an_adapter_of_another_teams_private_base_is_refused_in_plain_words(
+    opserve, start_server, folders, tmp_path, monkeypatch
+):
+    server = start_server("--keys-file", keys_file(tmp_path, "ann", "bob"))
+    with Client(server.url, api_key="ann") as ops:
+        ops.put("lm", folders["lm"])
+        files = write_adapter(tmp_path / "files", folders["lm"], ["q_proj"])
+        ops.put("lent", files, base="lm", share=True)
+    monkeypatch.setenv("OPSERVE_API_KEY", "bob")
+    for task in ("chat model", "classifier"):
+        data = write_rows(tmp_path / "rows.jsonl", rows_for(task, 20))
+        refusal = opserve.refuses(f"tune lent {data} --as own --url {server.url}")
+        assert "lent: this adapter's base is not shared" in refusal
+
+    def loss(g):
+        return g.call("lent", {"input_ids": g.input("ids")})["logprobs"]
+
+    with Client(server.url, api_key="bob") as ops, ops.workspace() as space:
+        with pytest.raises(InvalidRequestError, match="lora: expected none, since lent is an adap"):
+            Trainer(ops, space, loss, lora="all-linear", learning_rate=1)
+        with pytest.raises(InvalidRequestError, match="lent: this adapter's base is not shared"):
+            Trainer(ops, space, loss, learning_rate=1).publish("own")

@@ -28,11 +28,11 @@ def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def read(tmp_path, contents, **renamed):
+def read(tmp_path, contents, literal=(), **renamed):
     (path := tmp_path / "data").write_bytes(
         contents.encode() if type(contents) is str else contents
     )
-    return read_data(path, renamed)
+    return read_data(path, renamed, literal)
 
 
 def parquet(records):
@@ -106,16 +106,35 @@ def test_columns_choose_the_task(tmp_path):
             "line 1: messages: expected a",
         ),
         (lines([{"messages": [{"role": "gpt", "content": "hi"}]}]), "got 'gpt'"),
+        (lines([{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}]), "no weight"),
         (parquet([*RECORDS, {"Text": "a", "label": None}]), "row 13: label: expected a value"),
         (parquet(RECORDS)[:-9], "a whole Parquet file"),
         ("", "expected the columns"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, contents, cause):
     with pytest.raises(CommandError) as error:
         read(tmp_path, contents)
     assert cause in str(error.value)
+
+
+@pytest.mark.parametrize("mark", ["NA", " #N/A", "N/A", "null", "NaN", "<NA>", "\\N", "#REF!"])
+def test_a_mark_of_a_missing_value_is_refused_unless_it_is_meant(tmp_path, mark):
+    for column, row in {"label": ("one more", mark), "text": (mark, "good")}.items():
+        with pytest.raises(CommandError, match=f"line 15: {column}: .* missing one.* --literal"):
+            read(tmp_path, contents := delimited([*ROWS, row]))
+        last = read(tmp_path, contents, [mark.strip()]).examples[-1]
+        assert (*last.texts, last.label) == tuple(map(str.strip, row))
+    rows = [(f"q{n}", f"p{n}", mark, mark) for n in range(12)]
+    pairs = read(tmp_path, delimited(rows, ("query", "passage", "negative", "unused")))
+    assert pairs.examples[0].texts == ("q0", "p0")
+
+
+def test_none_is_a_label_unless_the_others_are_numbers(tmp_path):
+    assert read(tmp_path, delimited([*ROWS, ("a", "None")])).examples[-1].label == "None"
+    with pytest.raises(CommandError, match="line 12: label: expected a value, got 'None'"):
+        read(tmp_path, delimited([*((n, n % 2) for n in range(10)), ("a", "None")]))
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.booleans()), max_size=40), st.integers(0, 9))

@@ -40,6 +40,7 @@ from opserve.problems import CommandError
 from opserve.store.records import check_op_name
 from opserve_client import Client, InvalidRequestError, OpserveError, Workspace
 from opserve_client._clients import DEFAULT_URL
+from opserve_client._training.publishing import base_of_adapter
 
 _LORA_RATE = 5e-4
 _IDLE_SECONDS = 3600  # after which the workspace of a run that was killed is deleted
@@ -78,6 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--truncate", action="store_true", default=None, help="cut texts that are too long")
     text = "take a column by another name, as in text=review"
     add("--column", type=_column, action="append", default=[], metavar="ROLE=NAME", help=text)
+    text = "take a value such as NA as it is, and not for a missing one"
+    add("--literal", action="append", default=[], metavar="VALUE", help=text)
     add("--plot", type=Path, metavar="FILE", help="draw the loss, as a PNG, SVG or PDF")
     add("--force", action="store_true", help="store the result even if it got worse")
     text = "the time between checkpoints (default: 30, or more if they are slow)"
@@ -112,6 +115,7 @@ def _new_labels(base: dict[str, Any], data: Data) -> list[str] | None:
     name, text = base["name"], base.get("text")
     if text is None:
         raise CommandError(f"{name}: expected a text model, stored from a Hugging Face folder")
+    beneath = base_of_adapter(base)
     if data.kind in ("embedder", "chat model"):
         if text["kind"] != (wanted := "embedder" if data.kind == "embedder" else "language model"):
             raise CommandError(
@@ -126,8 +130,8 @@ def _new_labels(base: dict[str, Any], data: Data) -> list[str] | None:
     own = text["labels"]
     if sorted(map(key_of, own)) == sorted(map(key_of, labels)) or len(own) == len(labels) == 1:
         return None
-    if base["uses"]:
-        raise CommandError(f"{name}: an adapter takes no new head; tune {base['uses'][0]} instead")
+    if beneath:
+        raise CommandError(f"{name}: an adapter takes no new head; tune {beneath} instead")
     return labels
 
 
@@ -224,8 +228,8 @@ def _tune(ops: Client, data: Data, arguments: argparse.Namespace) -> int:
             raise
         after = task.score(held_out, fitting.outputs)
         print(f"held-out {task.figure} after: {after:.4f}", flush=True)
-        if arguments.plot:
-            _plot(arguments.plot, fitting.losses, f"{arguments.name}: {data.kind}")
+        if arguments.plot:  # last of all, so that a file that cannot be written loses no work
+            stack.callback(_plot, arguments.plot, fitting.losses, f"{arguments.name}: {data.kind}")
         is_kept = after >= fitting.before if task.is_better_higher else after <= fitting.before
         if not (is_kept or arguments.force):
             fitting.save(folder / _SAVED)
@@ -238,8 +242,8 @@ def _tune(ops: Client, data: Data, arguments: argparse.Namespace) -> int:
                 fitting.save(folder / _SAVED)
                 error.detail += "; the run is saved, and this command with any --as goes on from it"
             raise
-    shutil.rmtree(folder)
-    print(f"stored {stored['name']}@{stored['version']}")
+        shutil.rmtree(folder)
+        print(f"stored {stored['name']}@{stored['version']}")
     return 0
 
 
@@ -247,6 +251,6 @@ def run(arguments: argparse.Namespace) -> int:
     check_op_name(arguments.name)
     if arguments.plot:
         _check_plot(arguments.plot)
-    data = read_data(arguments.data, dict(arguments.column))
+    data = read_data(arguments.data, dict(arguments.column), arguments.literal)
     with remote.connect(arguments.url) as ops:
         return _tune(ops, data, arguments)

@@ -3,15 +3,16 @@
 import hashlib
 import math
 import re
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from opserve.cli.tuning.tables import Row, column_name, read_table
+from opserve.cli.tuning.tables import Row, Table, column_name, read_table
 from opserve.problems import CommandError
 from opserve_kernels.errors import quote
 
@@ -29,6 +30,10 @@ _OPTIONAL = ("negative", "system")
 ROLES = [*dict.fromkeys(role for roles in _KINDS for role in roles), *_OPTIONAL]
 _NUMBERED_NEGATIVE = re.compile(r"negative[ _]?\d+")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+# What spreadsheets, R, pandas and databases write for a missing value, in their own letter case.
+_MISSING = re.compile(
+    r"NA|N/A|n/a|NaN|nan|<NA>|NULL|null|\\N|#N/A|#NAME\?|#(VALUE|REF|DIV/0|NUM|NULL|SPILL|ERROR)!"
+)
 _SPEAKERS = ("user", "assistant", "system", "developer", "tool")
 _LEAST_ROWS = 10
 _HELD_OUT = 0.1
@@ -46,8 +51,9 @@ class Data(NamedTuple):
     examples: list[Example]
 
 
-def read_data(path: Path, renamed: Mapping[str, str]) -> Data:
-    """`renamed` has the columns of those roles that do not go by their own names."""
+def read_data(path: Path, renamed: Mapping[str, str], literal: Collection[str] = ()) -> Data:
+    """`renamed` has the columns of those roles that do not go by their own names. `literal` has the
+    values that only look like marks of a missing one."""
     given = {role: column_name(column) for role, column in renamed.items()}
     sources = {role: role for role in ROLES if role not in given.values()} | given
 
@@ -64,7 +70,8 @@ def read_data(path: Path, renamed: Mapping[str, str]) -> Data:
         expected = f"a column named {quote(lacking[0])}" if lacking else f"the columns {choices}"
         hint = "" if lacking else "; --column text=review takes one by another name"
         raise CommandError(f"{path}: expected {expected}, got {quote(table.columns)}{hint}")
-    examples = [_example(row, roles, sources) for row in table.rows]
+    marks = _marks(table, sources.get("label")).difference(literal)
+    examples = [_example(row, roles, sources, marks) for row in table.rows]
     if len(examples) < _LEAST_ROWS:
         raise CommandError(f"{path}: expected at least {_LEAST_ROWS} rows, got {len(examples)}")
     kind = _KINDS[roles]
@@ -74,18 +81,37 @@ def read_data(path: Path, renamed: Mapping[str, str]) -> Data:
     return Data(kind, examples)
 
 
-def _example(row: Row, roles: Sequence[str], sources: Mapping[str, str]) -> Example:
+def _marks(table: Table, label: str | None) -> set[str]:
+    """The values that may stand for a missing one. None is a common label, but not of numbers."""
+    texts = (x.strip() for row in table.rows for x in row.cells.values() if isinstance(x, str))
+    marks = set(filter(_MISSING.fullmatch, texts))
+    labels = {str(row.cells[label]).strip() for row in table.rows if label in row.cells} - marks
+    words = {each for each in labels if _number(each) is None and each.lower() not in _TRUTHS}
+    return marks | words if words == {"None"} and len(labels) > 2 else marks
+
+
+def _example(
+    row: Row, roles: Sequence[str], sources: Mapping[str, str], marks: Collection[str]
+) -> Example:
+    cells = {n: x for n, x in row.cells.items() if not (isinstance(x, str) and x.strip() in marks)}
+
     def cell(role: str, read: Callable[[Any], Any]) -> Any:
         column = sources.get(role, role)
         try:
             if column not in row.cells:
                 raise ValueError("expected a value, got none")
+            if column not in cells:
+                raise ValueError(
+                    f"expected a value, got {quote(mark := row.cells[column].strip())}, which "
+                    "often marks a missing one; fill it in or remove the row, or give "
+                    f"--literal {shlex.quote(mark)} if it is meant"
+                )
             return read(row.cells[column])
         except ValueError as error:
             raise CommandError(f"{row.place}: {column}: {error}") from None
 
     def opening(messages: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
-        if sources.get("system") not in row.cells or messages[0]["role"] == "system":
+        if sources.get("system") not in cells or messages[0]["role"] == "system":
             return messages
         return [{"role": "system", "content": cell("system", _text)}, *messages]
 
@@ -101,8 +127,8 @@ def _example(row: Row, roles: Sequence[str], sources: Mapping[str, str]) -> Exam
     pair = cell("query", _text), cell("passage", _text)
     if "label" in roles:
         return Example(row.place, pair, label=cell("label", _relevance))
-    negatives = cell("negative", _texts) if sources.get("negative") in row.cells else []
-    for column in filter(_NUMBERED_NEGATIVE.fullmatch, row.cells):
+    negatives = cell("negative", _texts) if sources.get("negative") in cells else []
+    for column in filter(_NUMBERED_NEGATIVE.fullmatch, cells):
         negatives += cell(column, _texts)
     return Example(row.place, (*pair, *negatives))
 
@@ -143,6 +169,8 @@ def _messages(value: object, *, needs_answer: bool = True) -> tuple[dict[str, An
     )
     if odd := [message["role"] for message in found if message["role"] not in _SPEAKERS]:
         raise ValueError(f"expected the role {' or '.join(_SPEAKERS)}, got {quote(odd[0])}")
+    if odd := [message["weight"] for message in found if message.get("weight", 1) != 1]:
+        raise ValueError(f"expected no weight, since every answer is learned, got {quote(odd[0])}")
     if needs_answer and not any(message["role"] == "assistant" for message in found):
         raise ValueError("expected a message whose role is assistant, since only those are learned")
     return found
