@@ -17,7 +17,8 @@ from tests.support.catalog import OPS
 def assert_passes(name, attrs, inputs, outputs):
     op = OPS[name]
     used = op.parse_attrs(attrs.items()).as_used()
-    results = compare(op, inputs, used, outputs, Tolerance(), shares_seed=False)
+    draws = name in ("dropout", "rrelu")  # from the framework's own stream
+    results = compare(op, inputs, used, outputs, Tolerance(), shares_seed=not draws)
     assert results.keys() == outputs.keys()
     for output, result in results.items():
         assert result.passed, f"{name} {attrs}: {describe(output, result)}"
