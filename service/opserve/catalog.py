@@ -53,6 +53,7 @@ class TextInfo(BaseModel):
     max_length: int  # in tokens
     size: int  # of an embedding, of the labels, or of a language model's vocabulary
     labels: list[str]
+    problem_type: str | None  # as in a classifier's config
     prompts: dict[str, str]
     default_prompt_name: str | None
     truncate: bool  # whether it cuts a long text by default

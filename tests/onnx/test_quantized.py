@@ -70,14 +70,16 @@ def test_a_dynamically_quantized_network_has_the_same_bits_and_is_not_batched(ne
 
 @pytest.mark.slow  # it downloads a model
 def test_minilm_as_quantized():
-    """One rounding that goes the other way changes all that follow it. So each of our quantizations
-    is compared with ONNX Runtime's, and then replaced by it."""
+    """One rounding that goes the other way changes all that follow it. So the whole is only close,
+    and then each of our quantizations is compared with ONNX Runtime's, and replaced by it."""
     model = onnx.load(hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
     graph, inputs, port = model.graph, tokens(3, 64), onnx.helper.make_tensor_value_info
     nodes = [node for node in graph.node if node.op_type == "DynamicQuantizeLinear"]
     kinds = {name: kind for node in nodes for name, kind in zip(node.output, KINDS, strict=True)}
     graph.output.extend(port(name, kind, None) for name, kind in kinds.items())
     theirs = by_onnx_runtime(model, inputs)
+    both = [each["last_hidden_state"] for each in (Imported(model)(inputs, "llvm"), theirs)]
+    assert (np.prod(both, 0).sum(2) / np.linalg.norm(both, axis=3).prod(0)).mean() > 0.99
     for node in nodes:
         node.output[:] = [f"our {name}" for name in node.output]
     graph.input.extend(graph.output[1:])

@@ -115,15 +115,25 @@ def test_batches_that_go_in_parts_train_as_whole_ones(
 
 
 @pytest.mark.slow
+def test_a_head_that_is_served_by_sigmoids_is_replaced(opserve, server, ops, tmp_path):
+    folder, _ = with_new_head(write_folder(tmp_path / "base", "bert"), WORDS[:4], 0)
+    config = json.loads((file := folder / "config.json").read_text())
+    file.write_text(json.dumps(config | {"problem_type": "multi_label_classification"}))
+    ops.put("several", folder)
+    data = write_rows(tmp_path / "rows.jsonl", rows_for("classifier", 20))
+    opserve.succeeds(f"tune several {data} --as single --epochs 1 --force --url {server.url}")
+    reply = server.http.post("/v1/classify", json={"model": "single", "input": "cat"}).json()
+    assert sum(reply["data"][0]["probs"]) == pytest.approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "base"), [("classifier", "emb"), ("chat model", "lm")])
 def test_a_killed_run_resumes_to_the_same_bits(
-    opserve, start_server, folders, tmp_path, monkeypatch
+    opserve, start_server, folders, tmp_path, monkeypatch, task, base
 ):
-    data, state = (
-        write_rows(tmp_path / "rows.jsonl", rows_for("classifier", 35)),
-        tmp_path / "state",
-    )
+    data, state = write_rows(tmp_path / "rows.jsonl", rows_for(task, 35)), tmp_path / "state"
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    line = f"tune emb {data} --epochs 20 --force"
+    line = f"tune {base} {data} --epochs 20 --batch-size 32 --force"
 
     def begin(server):
         """Start the command, and return once it has saved another step."""
@@ -137,7 +147,7 @@ def test_a_killed_run_resumes_to_the_same_bits(
         wait_until(lambda: saved() != earlier or process.poll() is not None, 120)
         return process
 
-    first = start_server("--state-dir", state, "--op", f"emb={folders['emb']}")
+    first = start_server("--state-dir", state, "--op", f"{base}={folders[base]}")
     with begin(first) as process:
         process.kill()
     with begin(first) as process:

@@ -128,7 +128,10 @@ def _new_labels(base: dict[str, Any], data: Data) -> list[str] | None:
         listed = ", ".join(f"{label!r} {n}" for label, n in counts.most_common(_SHOWN_LABELS))
         print(f"{len(labels)} labels: {listed}{', …' * (len(labels) > _SHOWN_LABELS)}")
     own = text["labels"]
-    if sorted(map(key_of, own)) == sorted(map(key_of, labels)) or len(own) == len(labels) == 1:
+    # A head that is served by sigmoids, or as a regression, cannot learn to choose one label.
+    chooses_one = text["problem_type"] in (None, "single_label_classification")
+    has_labels = chooses_one and sorted(map(key_of, own)) == sorted(map(key_of, labels))
+    if has_labels or len(own) == len(labels) == 1:
         return None
     if beneath:
         raise CommandError(f"{name}: an adapter takes no new head; tune {beneath} instead")
