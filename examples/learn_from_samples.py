@@ -25,7 +25,7 @@ def rewards(word: str, answers: Generation) -> np.ndarray:
     """Half for starting as in "Rain is", and half for ending in time with a full stop."""
     starts = [choice.text.lower().startswith(f"{word} is ") for choice in answers.choices]
     ends = [c.finish_reason == "stop" and c.text.endswith(".") for c in answers.choices]
-    return np.mean([starts, ends], axis=0)
+    return np.asarray(np.mean([starts, ends], axis=0))
 
 
 def loss(g: Graph) -> Value:
