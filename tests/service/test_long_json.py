@@ -92,6 +92,14 @@ def test_values_are_capped_but_tensors_numbers_are_not_among_them():
         decode(json.dumps({"attrs": {"a": [0] * 30_000}}), memory)
 
 
+def test_punctuation_in_strings_is_not_counted_as_values():
+    memory = Memory()
+    memory.max_field_values = 20_000
+    document = {"texts": ['a, "b", [{c\\' * 50] * 1000}
+    body = memoryview(json.dumps(document).encode())
+    assert json_text.parse_object(body, memory, most_containers=100) == document
+
+
 def test_far_too_long_a_list_is_refused_before_it_is_parsed(parsed_lengths):
     memory = Memory()
     memory.max_list_items = memory.max_field_values = 50_000

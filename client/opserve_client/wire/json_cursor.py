@@ -20,6 +20,10 @@ def _without_escaped_quotes(text: bytes) -> bytes:
     return text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
 
 
+def without_strings(text: bytes) -> bytes:
+    return b"".join(_without_escaped_quotes(text).split(b'"')[::2]) if b'"' in text else text
+
+
 def _end_of_whole_items(text: bytes) -> int | None:
     """Find where the complete items in `text` end. It starts at an item of a list or object.
 

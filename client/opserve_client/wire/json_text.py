@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from opserve_client.wire import lists
-from opserve_client.wire.json_cursor import BLOCK, Cursor, string_blocks
+from opserve_client.wire.json_cursor import BLOCK, Cursor, string_blocks, without_strings
 from opserve_client.wire.message import (
     MAX_RANK,
     MAX_TENSORS,
@@ -50,11 +50,14 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=str, strict=False)
 
 
-def _reserve_for_parsing(text: bytes, memory: Memory) -> int:
-    """Reserve the memory that parsing will take, and return roughly how many values there are."""
-    counts = {character: text.count(character) for character in _OBJECT_BYTES}
+def _reserve_for_parsing(text: bytes, memory: Memory) -> tuple[int, int]:
+    """Reserve the memory that parsing will take. Returns roughly how many values there are, and
+    how many of them are lists or objects."""
+    marks = without_strings(text)
+    counts = {character: marks.count(character) for character in _OBJECT_BYTES}
     memory.reserve(3 * len(text) + sum(_OBJECT_BYTES[c] * n for c, n in counts.items()))
-    return counts[b","] + counts[b"["] + counts[b"{"]
+    containers = counts[b"["] + counts[b"{"]
+    return counts[b","] + containers, containers
 
 
 def _values_in_list(shape: Shape) -> int:
@@ -70,7 +73,13 @@ class _LongBody:
     """
 
     def __init__(
-        self, body: memoryview, memory: Memory, subject: str, key: str, texts: Collection[str]
+        self,
+        body: memoryview,
+        memory: Memory,
+        subject: str,
+        key: str,
+        texts: Collection[str],
+        most_containers: float,
     ) -> None:
         has_mark = bytes(body[: len(codecs.BOM_UTF8)]) == codecs.BOM_UTF8
         self._cursor = Cursor(body, len(codecs.BOM_UTF8) if has_mark else 0)
@@ -78,7 +87,8 @@ class _LongBody:
         self._subject = subject
         self._key = key
         self._texts = texts
-        self._list_items = self._field_values = 0
+        self._most_containers = most_containers
+        self._list_items = self._field_values = self._containers = 0
         self._has_counted_commas = False
 
     def read(self) -> Any:
@@ -118,7 +128,10 @@ class _LongBody:
 
     def _parse_block(self, block: bytes) -> tuple[Any, int]:
         """Parse a block, and return its items and roughly how many values they hold."""
-        values = _reserve_for_parsing(block, self._memory)
+        values, containers = _reserve_for_parsing(block, self._memory)
+        self._containers += containers
+        if self._containers > self._most_containers:
+            raise self._too_large((), f"{self._most_containers} lists and objects")
         return self._parse(block, self._cursor.position - 1), values
 
     def _too_large(self, path: Path, expected: str) -> WireError:
@@ -251,12 +264,13 @@ def parse_object(
     subject: str = "body",
     key: str = "inputs",
     texts: Collection[str] = (),
+    most_containers: float = math.inf,
 ) -> dict[str, Any]:
     """`key` is the member that holds the tensors. In a long body, their lists may come back as
     BareLists, and their base64 as views of `body`. Those named in `texts` are left as they are."""
     try:
         if len(body) > BLOCK:
-            document = _LongBody(body, memory, subject, key, texts).read()
+            document = _LongBody(body, memory, subject, key, texts, most_containers).read()
         else:
             if len(body) > _UNCOUNTED_BYTES:
                 _reserve_for_parsing(bytes(body), memory)

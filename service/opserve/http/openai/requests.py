@@ -11,10 +11,14 @@ from opserve.http.formats import LONG_BODY
 from opserve.http.openai.fields import ModelFields
 from opserve.offload import run_work
 from opserve.problems import ProblemError, invalid
+from opserve.text.templates import MOST_MESSAGES
 from opserve_client.wire.json_text import parse_object
 from opserve_kernels.errors import quote, unknown_name
 
 Fields = TypeVar("Fields", bound=ModelFields)
+
+# Each list or object slows every garbage collection, and no request needs more than these.
+_MOST_CONTAINERS = 16 * MOST_MESSAGES
 
 
 async def find_model(service: Service, caller: Caller, spelling: str) -> TextOp:
@@ -35,11 +39,12 @@ async def read_request(
     body = (await read_body(exchange, lease)).view
     # Some gateways add parameters of their own, such as api-version.
     in_query = [pair for pair in exchange.query() if pair[0] in ("timeout", "device")]
-    fields = await run_work(
-        lease,
-        lambda: form.read([*parse_object(body, lease).items(), *in_query]),
-        is_long=len(body) > LONG_BODY,
-    )
+
+    def read() -> Fields:
+        given = parse_object(body, lease, most_containers=_MOST_CONTAINERS)
+        return form.read([*given.items(), *in_query])
+
+    fields = await run_work(lease, read, is_long=len(body) > LONG_BODY)
     op = await find_model(service, caller, fields.model)
     exchange.op, exchange.stored = op.name, op.label
     if cause := form.why_unsuitable(op):
