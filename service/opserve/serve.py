@@ -160,6 +160,7 @@ async def _serve(
         with contextlib.closing(service.store) as store:
             await store.start()
             await put_named(store, memory, service.onnx_readers, service.folder_readers)
+            await service.texts.load_tokenizers(store.contents.versions.values())
             await starting
             await bring_up_to_date(store)  # only once the pool has accepted these plug-ins
             background.append(asyncio.create_task(service.holds.keep_sweeping()))

@@ -38,6 +38,15 @@ def test_run_calls_a_stored_model(opserve, clean, reranker):
 
 
 @pytest.mark.slow
+def test_serve_reads_tokenizers_before_any_call(start_server, embedder, tmp_path):
+    """Reading one holds the GIL, which would stall every other caller."""
+    with start_server("--state-dir", tmp_path / "state", "--op", f"e={embedder}") as server:
+        (stored,) = (tmp_path / "state").rglob("tokenizer.json")
+        stored.unlink()
+        assert server.http.post("/ops/e/tokenize", json={"inputs": {"text": "a"}}).is_success
+
+
+@pytest.mark.slow
 def test_serve_stores_a_folder_or_a_hub_id_once(start_server, embedder, reranker, tmp_path):
     """The hub's library finds this model in its cache, and is never let online."""
     cached, commit = tmp_path / "hub/models--some--model", "0" * 40

@@ -1,7 +1,9 @@
 """Run a text model on texts. They are tokenized on threads, and sent to the pool in packs."""
 
+import asyncio
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -26,6 +28,7 @@ MOST_REQUEST_CHARACTERS = 1 << 27  # that may have to be read
 # A thread takes this much at a time, so that an abandoned call stops, and others get turns.
 _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 1 << 15, 256
 _BYTES_PER_CHARACTER = 128  # while it is being tokenized
+_TOKENIZERS_AT_START = 8  # so that many stored models do not delay the start for long
 _BYTES_PER_TOKEN = 32  # an id and one more int64, in the parts and in the whole
 
 
@@ -77,12 +80,18 @@ class Texts:
         self._tokenizers: WeakKeyDictionary[Version, TextTokenizer] = WeakKeyDictionary()
         self._loading = Turns()
 
+    async def load_tokenizers(self, versions: Iterable[Version]) -> None:
+        """The library holds the GIL while it reads one, so that is best done before any call."""
+        owners = {version.tokenizing for version in versions if version.text}
+        for version in sorted(owners, key=lambda each: -each.created)[:_TOKENIZERS_AT_START]:
+            with contextlib.suppress(ProblemError, OSError):  # a call will report it
+                self._tokenizers[version] = await asyncio.to_thread(_read_tokenizer, version)
+
     async def tokenizer(self, op: TextOp, caller: Caller) -> TextTokenizer:
         if (version := op.version.tokenizing) not in self._tokenizers:
             async with self._loading.alone(version.id):
                 if version not in self._tokenizers:
-                    assert version.text is not None
-                    load = functools.partial(TextTokenizer, version.folder / FILES, version.text)
+                    load = functools.partial(_read_tokenizer, version)
                     self._tokenizers[version] = await run_work(caller.lease, load, is_long=True)
         return self._tokenizers[version]
 
@@ -174,6 +183,11 @@ class Texts:
             )
             parts.append(await _tokens_from(encode, len(text), caller))
         return await _joined(parts, caller)
+
+
+def _read_tokenizer(version: Version) -> TextTokenizer:
+    assert version.text is not None
+    return TextTokenizer(version.folder / FILES, version.text)
 
 
 async def _tokens_from(encode: Callable[[], Tokens], characters: int, caller: Caller) -> Tokens:
