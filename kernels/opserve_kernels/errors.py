@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class OpError(ValueError):
@@ -36,11 +36,15 @@ def quote(value: object) -> str:
     return _QUOTER.repr(value)
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], advice: str = "") -> str:
+    """`advice` takes the place of the list of known names."""
     known = list(known)
     close = difflib.get_close_matches(name[:80], known, n=1)
     hint = f" (did you mean {quote(close[0])}?)" if close else ""
-    more = f" and {len(known) - _MOST_LISTED} more" if len(known) > _MOST_LISTED else ""
-    listed = ", ".join(known[:_MOST_LISTED]) + more
-    choices = f"expected one of {listed}" if known else f"it takes no {kind}s"
-    return f"unknown {kind} {quote(name)}{hint}; {choices}"
+    choices = f"expected one of {listed(known)}" if known else f"it takes no {kind}s"
+    return f"unknown {kind} {quote(name)}{hint}; {advice or choices}"

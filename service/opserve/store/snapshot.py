@@ -15,7 +15,7 @@ from opserve.store.records import Entry, Kept
 from opserve.store.sharing import can_see, visible_entries
 from opserve.store.shelf import Contents
 from opserve.teams import Team
-from opserve_kernels.errors import quote, unknown_name
+from opserve_kernels.errors import listed, quote, unknown_name
 from opserve_kernels.ops.record import Op
 from opserve_kernels.ops.registry import Registry
 
@@ -132,7 +132,10 @@ class Snapshot:
             if (name := spelling.partition("@")[0]) in self.current:
                 cause = "is damaged, or needs a plug-in that is not loaded; the log has the cause"
                 raise ProblemError("unknown_op", f"the stored op {name} {cause}")
-            raise ProblemError("unknown_op", unknown_name("op", spelling, self.ops))
+            names = listed(sorted(self.current))
+            stored = f"the stored ops are {names}" if names else "none is stored yet"
+            advice = f"{stored}, and `opserve ops` or GET /ops lists those that are built in"
+            raise ProblemError("unknown_op", unknown_name("op", spelling, self.ops, advice))
         return op
 
     def find_base(self, spelling: str) -> Kept:
