@@ -98,6 +98,15 @@ def test_several_prompts_are_echoed_with_each_tokens_place(client):
     assert sorted(c.choices[0].index for c in chunks if c.choices[0].finish_reason) == [0, 1, 2, 3]
 
 
+def test_places_count_the_special_tokens_that_a_prompt_spells(client):
+    asked = {"model": "m", "prompt": RENDERED.replace("é", "a"), "logprobs": 0, "max_tokens": 1}
+    (choice,) = client.completions.create(**asked, echo=True).choices
+    tokens, places = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert "".join(tokens[:-1]) == asked["prompt"]
+    assert places == np.cumsum([0, *map(len, tokens[:-1])]).tolist()
+    assert client.completions.create(**asked).choices[0].logprobs.text_offset == places[-1:]
+
+
 def test_a_chat_goes_through_the_template_and_is_the_same_streamed(client, tokenizer):
     asked = {"model": "m", "messages": MESSAGES, "n": 3, "max_completion_tokens": 40}
     asked |= {"logprobs": True, "top_logprobs": 2, "extra_body": ENDLESS}
@@ -199,6 +208,7 @@ _CALLED = [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]
         ({"messages": _IMAGE}, "messages", "image_url"),
         ({"messages": _CALLED}, "messages", "tool_calls"),
         ({"messages": [{"role": ["user"], "content": "a"}]}, "messages", "role"),
+        ({"messages": [{"role": "user", "content": "a", "name": [[]]}]}, "messages", "name"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "user", "content": "é" * CONTEXT}]}, "messages", str(CONTEXT)),
         ({"max_tokens": CONTEXT}, "max_tokens", str(CONTEXT)),
@@ -226,6 +236,31 @@ def test_a_bad_request_is_a_400_that_names_its_field(served, body, param, words,
     assert (reply.status_code, error["param"]) == (400, param), error
     assert words in error["message"]
     assert "truncate" not in error["message"]  # these routes have no such field
+
+
+def test_very_many_lists_are_refused_before_they_are_all_parsed(served):
+    body = b'{"model": "m", "prompt": [' + b"[1]," * 10**6 + b"not JSON"
+    reply = served.http.post("/v1/completions", content=body)
+    assert reply.status_code == 413
+    assert "at most 65536 lists and objects" in reply.json()["error"]["message"]
+
+
+def test_a_deeply_nested_message_is_refused(served):
+    """A long body is parsed on a thread, whose stack has room for more levels."""
+    for depth in range(900, 1000, 4):
+        message = '{"role": "user", "content": "a", "x": ' + "[" * depth + "]" * depth + "}"
+        body = '{"inputs": {"messages": [' + message + "]}}" + " " * 70_000
+        assert served.http.post("/ops/m/tokenize", content=body).status_code in (400, 422)
+
+
+def test_commands_list_the_stored_models_for_an_unknown_name(served, opserve, tmp_path):
+    (tmp_path / "data.csv").write_text(
+        "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(40))
+    )
+    for line in ("get smol folder", "tune smol data.csv --as new"):
+        message = opserve.refuses(f"{line} --url {served.url}")
+        assert "the stored ops are m," in message
+        assert "gelu" not in message
 
 
 def test_a_stream_that_is_closed_stops_the_work(served, ops):

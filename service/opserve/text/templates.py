@@ -16,6 +16,7 @@ from opserve_kernels.errors import quote
 
 SECONDS = 2  # of CPU time, for one conversation
 MOST_MESSAGES = 4096
+_MOST_DEPTH = 64  # of a message, since writing it out is recursive
 _LONGEST_LINE = 16 * MOST_CHARACTERS  # JSON spells a character in at most 12 bytes
 _SAMPLE = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
 
@@ -39,10 +40,21 @@ def characters_in(subject: str, messages: object) -> int:
                 raise invalid(f"{subject}[{index}]: expected a string as its {field}, got {got}")
             count += len(value)
         if len(message) > 2:  # such as tool calls, which a template may show
+            if _is_deeper(message, _MOST_DEPTH):
+                raise invalid(
+                    f"{subject}[{index}]: expected at most {_MOST_DEPTH} levels of nesting"
+                )
             count += len(str([v for name, v in message.items() if name not in ("role", "content")]))
     if count > MOST_CHARACTERS:
         raise _too_long(subject, count)
     return count
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _too_long(subject: str, count: int) -> ProblemError:

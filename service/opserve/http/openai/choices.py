@@ -102,7 +102,7 @@ class TextChoice(Choice):
         self._is_at_start = echoes
         # The place of each token in the prompt and the completion together.
         self._placer = TextWriter(self._vocabulary, () if echoes else prompt)
-        self._place = 0 if echoes else len(text)
+        self._place, self._prompt = 0, text
 
     def _holding(self, text: str, *, is_chunk: bool) -> Json:
         return {"text": text}
@@ -110,8 +110,14 @@ class TextChoice(Choice):
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         spell, places = self._vocabulary.spell, []
         for token in tokens:
+            if not token.is_prompt:  # a tokenizer may have dropped some of the prompt's text
+                self._place = max(self._place, len(self._prompt))
             places.append(self._place)
             self._place += len(self._placer.add(token.id))
+            # A special token has no text, unless the prompt spelled it out.
+            name = spell(token.id).name
+            if self._place == places[-1] and self._prompt.startswith(name, self._place):
+                self._place += len(name)
         logprobs: list[float | None] = [token.logprob for token in tokens]
         top: list[Json | None] = [
             {spell(each).name: value for each, value in (*token.top, (token.id, token.logprob))}

@@ -212,6 +212,8 @@ def _message(subject: str, given: Mapping[str, Any]) -> dict[str, str]:
         content = "\n".join(_text_of(subject, part) for part in content)
     if not isinstance(content, str):
         raise invalid(f"{subject}: expected text as its content, got {quote(content)}")
+    if others and not isinstance(given["name"], str | int):
+        raise invalid(f"{subject}: expected text as its name, got {quote(given['name'])}")
     named = {"name": str(given["name"])} if others else {}
     return {"role": "system" if role == "developer" else role, "content": content, **named}
 
