@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import snapshot_download
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from tokenizers import Tokenizer
 
 from opserve_client import AsyncClient, Client, InvalidRequestError
@@ -130,6 +131,19 @@ def test_a_chat_goes_through_the_template_and_is_the_same_streamed(client, token
         assert spelt.decode(errors="replace") == tokenizer.decode(whole.token_ids, False)
     assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 120)
     assert chunks[0].prompt_token_ids == reply.prompt_token_ids
+
+
+def test_the_clients_stream_helper_gathers_each_choice_as_it_is_unstreamed(client):
+    asked = {"model": "m", "messages": MESSAGES, "n": 8, "seed": 1, "temperature": 1}
+    asked |= {"max_tokens": 3, "logprobs": True}
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**asked, stream=True):
+        state.handle_chunk(chunk)
+    gathered, whole = (
+        [(c.index, c.message.content, [t.logprob for t in c.logprobs.content]) for c in r.choices]
+        for r in (state.current_completion_snapshot, client.chat.completions.create(**asked))
+    )
+    assert gathered == whole
 
 
 def test_messages_as_other_programs_spell_them_give_the_same_prompt(client, tokenizer):

@@ -194,12 +194,14 @@ async def _answer(
         wants_usage = fields.stream_options.get("include_usage")
         shared = {**head, "usage": None} if wants_usage else head
 
+        # OpenAI's client expects each choice of a chat to open in order, with no token.
+        openings = [choice.take(is_chunk=True) for choice in choices if is_chat]
+
         async def send(changed: Sequence[Choice]) -> None:
-            for choice in changed:
-                if choice.has_news:
-                    chunk = {**shared, **once, "choices": [choice.take(is_chunk=True)]}
-                    once.clear()
-                    await events.add(b"", Reply.of_json(chunk).body)
+            for taken in [*openings, *(c.take(is_chunk=True) for c in changed if c.has_news)]:
+                await events.add(b"", Reply.of_json({**shared, **once, "choices": [taken]}).body)
+                once.clear()
+            openings.clear()
 
         async with generating() as tokens:
             changes = _changes(tokens, choices)
