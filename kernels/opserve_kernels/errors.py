@@ -21,10 +21,6 @@ class DeviceLostError(RuntimeError):
     """The device's context is beyond repair, so the process must be replaced."""
 
 
-class StoppedError(Exception):
-    """The caller gave up while a plan was running."""
-
-
 _MOST_LISTED = 32  # names in one message
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = 80

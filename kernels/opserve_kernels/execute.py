@@ -9,7 +9,6 @@ import numpy as np
 
 from opserve_kernels.backends.base import Array, Executable
 from opserve_kernels.dtypes import DTYPE_NAMES, HostArray
-from opserve_kernels.errors import StoppedError
 from opserve_kernels.ops.attrs import Attrs
 
 NEVER = np.zeros(1, np.uint8)
@@ -55,8 +54,13 @@ class Binding:
         in_place: InPlace | None = None,
         report: Callable[[], object] | None = None,
     ) -> Generator[object, None, dict[str, Array]]:
-        """As `execute`, but it yields soon after `pause` is set, and may be resumed or closed.
-        The times in `seconds` leave out the pauses. After each is added, it yields `report()`."""
+        """Fill `outputs`, and return the results in `keep` in memory that the back end owns.
+
+        All arrays are flat and contiguous. Inputs are host memory, apart from those in `resident`,
+        which an earlier run returned. Without `in_place` no input is written, so kept values may
+        share memory. It yields soon after `pause` is set, and may be resumed or closed. Each task's
+        time, without the pauses, is added to `seconds`, and it then yields `report()`.
+        """
         executable, results, arrays = self.executable, self._results, self._arrays.copy()
         for name, slot in self._varying:
             arrays[slot] = inputs[name]
@@ -147,24 +151,6 @@ def execute(
     attrs: Sequence[Attrs],
     inputs: Mapping[str, Array],
     outputs: Mapping[str, HostArray],
-    *,
-    resident: Collection[str] = (),
-    keep: Collection[str] = (),
-    stop: HostArray = NEVER,
-    seconds: list[float] | None = None,
-) -> dict[str, Array]:
-    """Fill `outputs`, and return the results in `keep` in memory that the back end owns.
-
-    All arrays are flat and contiguous. Inputs are host memory, apart from those in `resident`,
-    which an earlier call returned. No input is ever written, so kept values may share memory.
-    Raises StoppedError soon after the one byte of `stop` is set. If there is a list `seconds`,
-    the time of each of the plan's tasks is added to it.
-    """
-    run = Binding(executable, {}).run(attrs, inputs, outputs, stop, resident, keep, seconds)
-    try:
-        next(run)
-    except StopIteration as end:
-        kept: dict[str, Array] = end.value
-        return kept
-    run.close()
-    raise StoppedError
+) -> None:
+    """Fill `outputs` from inputs in host memory, with no pause."""
+    list(Binding(executable, {}).run(attrs, inputs, outputs, NEVER))

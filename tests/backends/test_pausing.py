@@ -5,7 +5,6 @@ import threading
 import numpy as np
 import pytest
 
-from opserve_kernels.errors import StoppedError
 from tests.graphs.support import backend, checked, flat, node, run_executable
 from tests.ops.accuracy import assert_same_bits
 
@@ -62,8 +61,6 @@ def test_a_stopped_run_does_no_more_work(name, threads):
     next(run)
     run.close()
     assert np.isnan(out).all()
-    with pytest.raises(StoppedError):
-        run_executable(executable, attrs, INPUTS, stop=np.ones(1, np.uint8))
 
 
 def test_the_arena_is_reused_until_it_is_trimmed():

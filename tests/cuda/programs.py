@@ -8,12 +8,12 @@ import numpy as np
 from opserve_kernels.backends import open_backend
 from opserve_kernels.compiler.program import Program
 from opserve_kernels.dtypes import NUMPY_DTYPES, spec_of
-from opserve_kernels.execute import execute
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph, Node
 from opserve_kernels.ir.builder import Builder
 from opserve_kernels.local import run_on
 from opserve_kernels.ops.registry import builtin_ops
+from tests.graphs.support import execute
 
 OPS = builtin_ops()
 

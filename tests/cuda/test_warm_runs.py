@@ -9,8 +9,8 @@ import pytest
 
 from bench.gpu_model import Encoder
 from opserve_kernels.backends.cuda.backend import CudaBackend
-from opserve_kernels.execute import execute
 from tests.cuda.programs import assert_same_bits, graph_job, llvm, run_op
+from tests.graphs.support import execute
 from tests.support.simulated_gpu import SimulatedGpu, simulated_backend
 
 COMMANDS = ("launch", "gemm", "copy_in", "copy_out")

@@ -7,7 +7,7 @@ import numpy as np
 from opserve_kernels.backends import open_backend
 from opserve_kernels.backends.panels import Resident, pack
 from opserve_kernels.dtypes import spec_of
-from opserve_kernels.execute import execute
+from opserve_kernels.execute import NEVER, Binding
 from opserve_kernels.graph.lower import lower
 from opserve_kernels.graph.model import Graph, Node
 from opserve_kernels.ops.registry import builtin_ops
@@ -52,6 +52,15 @@ def checked(nodes, inputs, outputs, backward=None):
 
 def flat(arrays):
     return {name: array.reshape(-1) for name, array in arrays.items()}
+
+
+def execute(executable, attrs, inputs, outputs, **options):
+    """Returns what is kept. The options are those of `Binding.run`."""
+    try:
+        next(Binding(executable, {}).run(attrs, inputs, outputs, NEVER, **options))
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("the run paused")
 
 
 def run_executable(executable, attrs, inputs, **options):
