@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import snapshot_download
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from tokenizers import Tokenizer
 
 from opserve_client import AsyncClient, Client, InvalidRequestError
@@ -98,6 +99,15 @@ def test_several_prompts_are_echoed_with_each_tokens_place(client):
     assert sorted(c.choices[0].index for c in chunks if c.choices[0].finish_reason) == [0, 1, 2, 3]
 
 
+def test_places_count_the_special_tokens_that_a_prompt_spells(client):
+    asked = {"model": "m", "prompt": RENDERED.replace("é", "a"), "logprobs": 0, "max_tokens": 1}
+    (choice,) = client.completions.create(**asked, echo=True).choices
+    tokens, places = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert "".join(tokens[:-1]) == asked["prompt"]
+    assert places == np.cumsum([0, *map(len, tokens[:-1])]).tolist()
+    assert client.completions.create(**asked).choices[0].logprobs.text_offset == places[-1:]
+
+
 def test_a_chat_goes_through_the_template_and_is_the_same_streamed(client, tokenizer):
     asked = {"model": "m", "messages": MESSAGES, "n": 3, "max_completion_tokens": 40}
     asked |= {"logprobs": True, "top_logprobs": 2, "extra_body": ENDLESS}
@@ -121,6 +131,19 @@ def test_a_chat_goes_through_the_template_and_is_the_same_streamed(client, token
         assert spelt.decode(errors="replace") == tokenizer.decode(whole.token_ids, False)
     assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 120)
     assert chunks[0].prompt_token_ids == reply.prompt_token_ids
+
+
+def test_the_clients_stream_helper_gathers_each_choice_as_it_is_unstreamed(client):
+    asked = {"model": "m", "messages": MESSAGES, "n": 8, "seed": 1, "temperature": 1}
+    asked |= {"max_tokens": 3, "logprobs": True}
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**asked, stream=True):
+        state.handle_chunk(chunk)
+    gathered, whole = (
+        [(c.index, c.message.content, [t.logprob for t in c.logprobs.content]) for c in r.choices]
+        for r in (state.current_completion_snapshot, client.chat.completions.create(**asked))
+    )
+    assert gathered == whole
 
 
 def test_messages_as_other_programs_spell_them_give_the_same_prompt(client, tokenizer):
@@ -199,6 +222,7 @@ _CALLED = [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]
         ({"messages": _IMAGE}, "messages", "image_url"),
         ({"messages": _CALLED}, "messages", "tool_calls"),
         ({"messages": [{"role": ["user"], "content": "a"}]}, "messages", "role"),
+        ({"messages": [{"role": "user", "content": "a", "name": [[]]}]}, "messages", "name"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "user", "content": "é" * CONTEXT}]}, "messages", str(CONTEXT)),
         ({"max_tokens": CONTEXT}, "max_tokens", str(CONTEXT)),
@@ -226,6 +250,31 @@ def test_a_bad_request_is_a_400_that_names_its_field(served, body, param, words,
     assert (reply.status_code, error["param"]) == (400, param), error
     assert words in error["message"]
     assert "truncate" not in error["message"]  # these routes have no such field
+
+
+def test_very_many_lists_are_refused_before_they_are_all_parsed(served):
+    body = b'{"model": "m", "prompt": [' + b"[1]," * 10**6 + b"not JSON"
+    reply = served.http.post("/v1/completions", content=body)
+    assert reply.status_code == 413
+    assert "at most 65536 lists and objects" in reply.json()["error"]["message"]
+
+
+def test_a_deeply_nested_message_is_refused(served):
+    """A long body is parsed on a thread, whose stack has room for more levels."""
+    for depth in range(900, 1000, 4):
+        message = '{"role": "user", "content": "a", "x": ' + "[" * depth + "]" * depth + "}"
+        body = '{"inputs": {"messages": [' + message + "]}}" + " " * 70_000
+        assert served.http.post("/ops/m/tokenize", content=body).status_code in (400, 422)
+
+
+def test_commands_list_the_stored_models_for_an_unknown_name(served, opserve, tmp_path):
+    (tmp_path / "data.csv").write_text(
+        "text,label\n" + "".join(f"{n},{n % 2}\n" for n in range(40))
+    )
+    for line in ("get smol folder", "tune smol data.csv --as new"):
+        message = opserve.refuses(f"{line} --url {served.url}")
+        assert "the stored ops are m," in message
+        assert "gelu" not in message
 
 
 def test_a_stream_that_is_closed_stops_the_work(served, ops):
