@@ -71,4 +71,7 @@ def _explain(invalid: ValidationError, kind: str) -> str:
         return f"{name}: this {kind} is required, and was not given"
     for opening in ("Input should be ", "Input should have ", "String should "):
         message = message.replace(opening, "expected ")
+    if error["type"] == "too_long":
+        most = error["ctx"]["max_length"]
+        return f"{name}: expected at most {most} items, got {len(error['input'])}"
     return f"{name}: {message}, got {quote(error['input'])}"

@@ -205,7 +205,7 @@ def test_a_key_sees_only_the_models_that_it_may_call(served, client):
     [
         ("embeddings", {"input": [1, 2]}, 400, "input", "check_embedding_ctx_length=False"),
         ("embeddings", {"input": []}, 400, "input", "at least 1"),
-        ("embeddings", {"input": ["a"] * 2049}, 400, "input", "at most 2048"),
+        ("embeddings", {"input": ["a"] * 2049}, 400, "input", "at most 2048 items, got 2049"),
         ("embeddings", {"input": ["a", None]}, 400, "input", "string"),
         ("embeddings", {"input": ["a", "\ud800"]}, 400, "input", ""),
         ("embeddings", {"input": ["a", "the cat sat " * 99]}, 400, "input", "input[1]"),

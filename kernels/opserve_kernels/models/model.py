@@ -30,9 +30,10 @@ _MOST_NAMED = 5  # of the tensors that are left over
 _DESCRIPTION = """\
 A text model: {article} {kind} of depth {layers}.
 
-`input_ids` is [rows, length], perhaps with an `attention_mask`. Or the rows lie end to end with no
-padding, and row r has the tokens from `offsets[r]` to just before `offsets[r + 1]`. Each of its
-{weights} weights is an optional input, which takes the stored one's place."""
+A call gives `text`, a list of strings, or else tokens, as a graph must. `input_ids` is
+[rows, length], perhaps with an `attention_mask`. Or the rows lie end to end with no padding, and
+row r has the tokens from `offsets[r]` to just before `offsets[r + 1]`. Each of its {weights}
+weights is an optional input, which takes the stored one's place."""
 
 
 class TextAttrs(ModelAttrs):
