@@ -158,9 +158,9 @@ def _grid(results: Results) -> str:
 
 def measure() -> Report:
     cases = [Case(op, dtype, (LARGE,)) for dtype in FLOATS for op in ELEMENTWISE]
-    cases += [
-        Case(op, d, sizes) for op in ("mul", "mul_grad") for sizes in PRODUCTS for d in FLOATS
-    ]
+    for op in "mul", "mul_grad":  # the largest size in every type would take two minutes more
+        cases += [Case(op, dtype, sizes) for sizes in PRODUCTS[:-1] for dtype in FLOATS]
+        cases.append(Case(op, "float32", PRODUCTS[-1]))
     results = measure_cases(cases)
     leads = {op: _leads(results, [op]) for op in dict.fromkeys(case.op for case in cases)}
     rows = [(op, _mean(each), min(each)[0]) for op, each in leads.items()]

@@ -301,14 +301,14 @@ store:
 
 def _streaming_function(format: Format, body: Body) -> str:
     """One row's next few terms, along many columns of a right operand that is read only once. The
-    terms stay in registers and the sums in memory, so nothing interrupts the long rows' reading."""
+    terms stay in registers and the sums in memory, so nothing interrupts the long rows' reading.
+    The CPU's own prefetcher follows those better than instructions do."""
     lanes = 2 * CACHE_LINE // ITEM_BYTES[format.sum]
     element, vector = TYPES[format.sum], f"<{lanes} x {TYPES[format.sum]}>"
     entry = [
         *_entry(),
         "%a.down = mul i64 %a_row, %row",
         "%x0.at = getelementptr i8, ptr %a.p, i64 %a.down",
-        f"%next.rows = mul i64 %b_row, {STREAMED_TERMS}",
     ]
     loop = [f"%b0.at = getelementptr {TYPES[format.right]}, ptr %b.p, i64 %column"]
     for term in range(STREAMED_TERMS):
@@ -318,10 +318,6 @@ def _streaming_function(format: Format, body: Body) -> str:
         loop += load_widened(b, format.right, body.operands, lanes)
         loop.append(body.text.format(new=new, old=old, a=a, b=b, lanes=lanes))
         loop.append(f"%b{term + 1}.at = getelementptr i8, ptr {b}.at, i64 %b_row")
-        for line in range(0, lanes * ITEM_BYTES[format.right], CACHE_LINE):
-            entry.append(f"{b}.by{line} = add i64 %next.rows, {line}")
-            loop.append(f"{b}.ahead{line} = getelementptr i8, ptr {b}.at, i64 {b}.by{line}")
-            loop.append(prefetch(f"{b}.ahead{line}"))
     places = [f"%{name}.at = getelementptr {element}, ptr %{name}.p, i64 %column" for name in _SUMS]
     newline = "\n  "
     return f"""\
