@@ -15,12 +15,13 @@ from bench.report import (
     Samples,
     Target,
     at_least,
-    at_most,
     fastest,
     interleave,
     milliseconds,
     reported,
     table,
+    worst_at_least,
+    worst_at_most,
 )
 from opserve_kernels.dtypes import FLOATS, HALVES
 from opserve_kernels.host import usable_cores
@@ -107,12 +108,10 @@ def _elementwise_targets(results: Results) -> list[Target]:
     gelus = _leads(results, ("gelu", "gelu_grad"))
     targets = [
         at_least("elementwise ops over the best peer", 2.5, _mean(leads)),
-        at_least("elementwise ops over the best peer, at worst", 1, *min(leads)),
-        at_least("gelu and gelu_grad over the best peer, at worst", 1.2, *min(gelus)),
-        at_least("dropout and rrelu over the best peer, at worst", 5, *min(random)),
-        at_most(
-            "label_smooth and three gradients: time over a copy's, at worst", 1.25, *max(over_copy)
-        ),
+        worst_at_least("elementwise ops over the best peer", 1, leads),
+        worst_at_least("gelu and gelu_grad over the best peer", 1.2, gelus),
+        worst_at_least("dropout and rrelu over the best peer", 5, random),
+        worst_at_most("label_smooth and three gradients: time over a copy's", 1.25, over_copy),
     ]
     for (op, *_), bound in _BESIDE_NUMPY.items():
         ratio = Ratio.of(single(op)["NumPy"], single(op)["opserve"])
@@ -140,10 +139,8 @@ def _product_targets(results: Results) -> list[Target]:
     ]
     leads = _leads(results, ("mul", "mul_grad"))
     return [
-        at_least("mul and mul_grad: speed over the best peer, at worst", 0.95, *min(leads)),
-        at_most(
-            "16-bit mul and mul_grad: time over our float32, at worst", 1.3, *max(over_float32)
-        ),
+        worst_at_least("mul and mul_grad: speed over the best peer", 0.95, leads),
+        worst_at_most("16-bit mul and mul_grad: time over our float32", 1.3, over_float32),
     ]
 
 
@@ -182,6 +179,6 @@ def measure_products() -> Report:
     leads = _leads(results, ("mul", "mul_grad"))
     targets = [
         at_least("float32 products over the best peer", 1, _mean(leads)),
-        at_least("float32 products over the best peer, at worst", 1, *min(leads)),
+        worst_at_least("float32 products over the best peer", 1, leads),
     ]
     return Report(targets, details=[_grid(results)])

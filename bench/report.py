@@ -98,6 +98,15 @@ def reported(what: str, speed: Ratio, note: str = "") -> Target:
     return Target(what, "", f"{speed} {note}".strip(), is_met=True, ratio=speed)
 
 
+def worst_at_least(what: str, bound: float, cases: Iterable[tuple[Ratio, str]]) -> Target:
+    """The worst of many cases is often one that was disturbed, so it is held to no record."""
+    return at_least(f"{what}, at worst", bound, *min(cases))._replace(ratio=None)
+
+
+def worst_at_most(what: str, bound: float, cases: Iterable[tuple[Ratio, str]]) -> Target:
+    return at_most(f"{what}, at worst", bound, *max(cases))._replace(ratio=None)
+
+
 def required(target: Target) -> Target:
     """A promise, where other targets are goals: missing it fails the run."""
     return target._replace(is_required=True)

@@ -29,6 +29,7 @@ from bench.report import (
     interleave,
     milliseconds,
     table,
+    worst_at_least,
 )
 from opserve_client import Client
 
@@ -162,7 +163,7 @@ def _resident_products(race: _Race) -> tuple[list[Target], dict[str, Times]]:
         title = f"a stored product, {rows}×{terms}×{columns}"
         results[title] = times = race.time("product", dict.fromkeys(PEERS[:2], file), {"x": x})
         leads.append((_lead(times, fastest(times, "opserve") or ""), f"{rows} rows"))
-    target = at_least("stored products: speed over the best peer, at worst", 1.1, *min(leads))
+    target = worst_at_least("stored products: speed over the best peer", 1.1, leads)
     return [target._replace(is_in_a_table=True)], results
 
 

@@ -160,8 +160,8 @@ def _rate(connections: list[Connection], seconds: float = BATCHING_SECONDS) -> f
 
 def _batching(served: Served, ops: Client) -> Report:
     file = hf_hub_download(*models.MINILM_ONNX)
-    ops.put("alone", file, batch=False)
-    ops.put("batched", file, batch=True)
+    ops.put("alone", file, batch=False, share=True)
+    ops.put("batched", file, batch=True, share=True)
     sentences = [
         {
             "input_ids": row[None],
