@@ -24,6 +24,7 @@ print(list(ThreadPoolExecutor(8).map(double, range(8))))
 """
 
 
+@pytest.mark.slow
 def test_threads_may_make_the_first_calls_together():
     command = [sys.executable, "-c", FIRST_USE_FROM_MANY_THREADS]
     assert subprocess.check_output(command, text=True) == f"{list(range(0, 16, 2))}\n"

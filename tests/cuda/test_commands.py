@@ -125,6 +125,7 @@ def test_the_readiness_check_reaches_the_wide_stores():
 @pytest.mark.parametrize(
     "words", ["gelu --dtype float16", pytest.param("softmax --dtype bf16", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_nvcc_compiles_the_source_as_it_is(words, opserve, tmp_path):
     (tmp_path / "kernel.cu").write_text(opserve(f"source {words} --backend cuda")[1])
     built = subprocess.run(["nvcc", "-c", "kernel.cu"], cwd=tmp_path, capture_output=True)

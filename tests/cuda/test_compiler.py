@@ -85,6 +85,7 @@ def wide_accesses(ptx, kind):
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize(("name", "architecture"), MATRIX)
+@pytest.mark.slow
 def test_maps_compile_to_wide_accesses_and_row_totals_to_shuffles(name, architecture, clean_ptx):
     body = trace(KERNELS[name])
     ptx = clean_ptx(render(body), architecture)

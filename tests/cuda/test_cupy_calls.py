@@ -12,6 +12,7 @@ from tests.support import mock_driver
 from tests.support.server import ROOT, clean_environment
 
 
+@pytest.mark.slow
 def test_cupy_makes_the_right_calls_of_the_driver_and_cublas(tmp_path):
     pytest.importorskip("cupy")
     command = [sys.executable, "-m", "pytest", "-q", "tests/cuda/over_mock_driver.py"]

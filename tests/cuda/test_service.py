@@ -287,6 +287,7 @@ def test_a_gpu_that_gives_wrong_answers_never_becomes_ready(machine):
     assert line == "opserve: no usable GPU: gelu gave a wrong answer on cuda:0"
 
 
+@pytest.mark.slow
 def test_with_no_driver_cuda_refuses_to_start(driverless_cupy):
     assert refusal().startswith("opserve: no usable GPU: no NVIDIA driver was found; ")
 

@@ -53,6 +53,7 @@ def spoiled(array):
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", RECORDS)
+@pytest.mark.slow
 def test_one_wrong_element_fails_even_the_lenient_bounds(op, dtype):
     record = RECORDS[op]
     inputs = record.inputs(dtype if dtype in record.dtypes else "float32")

@@ -57,6 +57,7 @@ def every_case():
 
 
 @pytest.mark.parametrize(("backend", "name", "dtype"), list(every_case()))
+@pytest.mark.slow
 def test_results_and_gradients_agree_with_mpmath(request, backend, name, dtype):
     dtype = bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
     inputs, attrs, epsilon = inputs_for(name, dtype), CASES[name][1], float(finfo(dtype).eps)

@@ -36,6 +36,7 @@ def test_workspaces_are_spread_and_their_calls_follow_them(pool, pids, faults, m
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.slow
 def test_a_lost_worker_is_replaced_and_its_call_runs_again(pool, pids, faults, begin, blow):
     restarts = {worker["pid"]: worker["restarts"] for worker in pool.workers()}
     node = {"op": "dropout", "inputs": {"x": "@drop"}, "outputs": {"mask": "mask"}}

@@ -153,6 +153,7 @@ def test_mutated_bodies(target):
 
 
 @pytest.mark.parametrize("is_usual", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_requests_generated_from_the_openapi_document(target, is_usual):
     config = schemathesis.Config.from_dict({"generation": {"mode": "all"}})
     schema = schemathesis.openapi.from_url(f"{target.url}/openapi.json", config=config)

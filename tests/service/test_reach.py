@@ -64,6 +64,7 @@ def test_keys_consent_or_a_loopback_port_let_it_listen_on_every_address(
 
 
 @pytest.mark.parametrize("sample", ["format_1", "format_1_workspaces"])
+@pytest.mark.slow
 def test_with_no_keys_teams_data_from_an_earlier_release_is_refused(tmp_path, sample):
     state = shutil.copytree(ROOT / "tests/stored" / sample, tmp_path / "state")
     assert f"{state} holds teams' data" in refusal([*SERVE, "--state-dir", state])

@@ -187,6 +187,7 @@ def test_a_workspace_is_whole_after_a_repeat_that_outlived_what_was_known_of_it(
         assert first.values() == {"w": [6]}
 
 
+@pytest.mark.slow
 def test_a_repeat_is_not_for_another_key():
     with Server(env={"OPSERVE_API_KEYS": "first-key,second-key"}) as server:
         own = Space(server)

@@ -20,6 +20,7 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.slow
 def test_a_signal_goes_unready_finishes_what_was_accepted_and_exits(start_server, number):
     server = start_server()
     worker = psutil.Process(server.workers()[0]["pid"])

@@ -261,6 +261,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_acknowledged(tmp_path):
     assert counts["writes"] > 3
 
 
+@pytest.mark.slow
 def test_a_stop_while_the_start_loads_workspaces_is_clean(tmp_path):
     """Loading waits for the folder's lock, which this holds until the signal has been sent."""
     state = shutil.copytree(SAMPLE, tmp_path / "state")

@@ -226,6 +226,7 @@ def test_batches_of_any_size_count_by_their_items(ops, loss):
 
 
 @pytest.mark.parametrize("kind", ["CausalLM", "Model"])
+@pytest.mark.slow
 def test_a_published_folders_index_and_config_describe_its_weights(ops, tmp_path, kind):
     """Some tied checkpoints hold their head too, as a copy that training leaves behind."""
     options = {"tie_word_embeddings": True, "architectures": [f"LlamaFor{kind}"]}
