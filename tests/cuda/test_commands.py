@@ -122,9 +122,7 @@ def test_the_readiness_check_reaches_the_wide_stores():
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize(
-    "words", ["gelu --dtype float16", pytest.param("softmax --dtype bf16", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("words", ["gelu --dtype float16", "softmax --dtype bf16"])
 @pytest.mark.slow
 def test_nvcc_compiles_the_source_as_it_is(words, opserve, tmp_path):
     (tmp_path / "kernel.cu").write_text(opserve(f"source {words} --backend cuda")[1])

@@ -51,7 +51,7 @@ def spoiled(array):
     return place, wrong
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("op", RECORDS)
 @pytest.mark.slow
 def test_one_wrong_element_fails_even_the_lenient_bounds(op, dtype):

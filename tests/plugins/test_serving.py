@@ -13,8 +13,6 @@ from tests.plugins.references import CASES, EXAMPLE, FORMULAS, inputs_for, swish
 from tests.support.server import Server, wait_until
 from tests.support.simulated_gpu.machine import Machine
 
-slow = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
@@ -45,18 +43,9 @@ def client_of(request, backend):
     return Client(server.url, device="cuda" if backend == "cuda" else "cpu")
 
 
-def every_case():
-    """Compiling is what takes time, so the default suite compiles only some."""
-    for backend in ("numpy", "llvm", "cuda"):
-        for name in CASES:
-            for dtype in ("float16", "bfloat16", "float32", "float64"):
-                is_quick = backend == "numpy" or (
-                    dtype == "float32" and name in ("swish", "first" if backend == "llvm" else "")
-                )
-                yield pytest.param(backend, name, dtype, marks=[] if is_quick else slow)
-
-
-@pytest.mark.parametrize(("backend", "name", "dtype"), list(every_case()))
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("backend", ["numpy", "llvm", "cuda"])
 @pytest.mark.slow
 def test_results_and_gradients_agree_with_mpmath(request, backend, name, dtype):
     dtype = bfloat16 if dtype == "bfloat16" else np.dtype(dtype)

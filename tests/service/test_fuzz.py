@@ -152,7 +152,7 @@ def test_mutated_bodies(target):
     assert statuses >= {200, 400, 422}
 
 
-@pytest.mark.parametrize("is_usual", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_usual", [True, False])
 @pytest.mark.slow
 def test_requests_generated_from_the_openapi_document(target, is_usual):
     config = schemathesis.Config.from_dict({"generation": {"mode": "all"}})
