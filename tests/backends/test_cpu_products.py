@@ -28,6 +28,7 @@ SIDES = {
     "a few rows by a large matrix": (5, 653, 701),
     "a large matrix by a few columns": (701, 653, 19),
     "rows of whole vectors": (23, 300, 160),
+    "rows a multiple of 4 KiB apart": (13, 2048, 259),
     "many chains": (2, 20_003, 3),
     "an outer product": (131, 1, 67),
     "one element": (1, 1, 1),

@@ -43,11 +43,12 @@ from opserve_kernels.ir.steps import Product
 from opserve_kernels.ir.tensor import Storage, Tensor
 
 TILE_ROWS, TILE_COLUMNS = 384, 256
-# Windows times a packed weight copy nothing, so small tiles cost no more, and even out the threads.
-WINDOWS_TILE = 192, 64
+WINDOWS_TILE = 192, 64  # a convolution has few columns, and small tiles even out the threads
+NARROW_PANELS_TILE = 96, 64  # its rows and sums stay in a second-level cache of 512 KiB
 # With few rows, the right operand is used too little to be worth packing. It is streamed from where
 # it lies, a few long rows at a time.
 STREAMED_COLUMNS = 4096
+FEW_STRIPS = 4  # up to this, a tile is small at any width
 TILE_FLOPS = 1e9  # bounds the time between pauses
 SHARED_FLOPS = 1e6  # a smaller tile is not worth a thread
 FLOPS_PER_NANOSECOND = 80
@@ -135,13 +136,13 @@ def _is_staged(format: Format) -> bool:
 
 
 def _left(
-    packer: Packer, step: Product, windows: Access | None, rows: int, is_turned: bool
+    packer: Packer, step: Product, windows: Access | None, rows: int, is_copied: bool
 ) -> Left:
     if windows:
         a = operands.unfolded(packer, windows, step.reads[0].shape)
         return Left(a, 0, 0, 0, [], packer.reserve((CHAIN + rows) * WORD))
     a = operands.strided(packer, step.reads[0])
-    if not (_is_staged(step.format) or is_turned):
+    if not (_is_staged(step.format) or is_copied):
         return Left(a, 0, a.row, a.step, [], 0)
     left, dtype = step.reads[0], _body(step.format).operands
     staged, chain = _scratch_only(dtype, left.size), min(whole_vectors(left.shape[-1]), CHAIN)
@@ -183,7 +184,7 @@ def describe_product(
     right: Right,
     chains: int = 0,
     windows: Access | None = None,
-    turns_left: bool = False,
+    copies_left: bool = False,
 ) -> ProductTiles:
     (rows, columns), terms = step.out.shape[-2:], step.reads[0].shape[-1]
     grid = Grid(rows, columns, terms, *tile, -(-rows // tile[0]), -(-columns // tile[1]))
@@ -192,7 +193,7 @@ def describe_product(
     # The rest of the memory is needed only before the epilogue, which may stage its arrays there.
     if right.panels.sweep_terms < CHAIN:
         chains = packer.reserve(tile[0] * sums.row)
-    left = _left(packer, step, windows, tile[0], turns_left)
+    left = _left(packer, step, windows, tile[0], copies_left)
     kernels = compile_microkernels(step.format, bool(windows))
     return ProductTiles(grid, kernels, left, right, sums, sweep, chains)
 
@@ -244,12 +245,24 @@ def _path(packer: Packer, task: Tiled, step: Product) -> tuple[Matrices, Panels,
     return b, plain_panels(b), TILE_COLUMNS
 
 
-def _turns_left(step: Product, panels: Panels) -> bool:
-    """Whether a transposed left operand is copied first. Each panel reads it again, a new cache
-    line for each term, and only the widest have enough fmas to hide that."""
-    (rows, terms), (down, along) = step.reads[0].shape[-2:], step.reads[0].strides[-2:]
-    has_narrow_panels = panels.columns < min(step.out.shape[-1], WIDEST_PANEL)
-    return down == 1 and along > 1 and min(rows, terms) > TALL and has_narrow_panels
+def _copies_left(step: Product, b: Matrices, panels: Panels) -> bool:
+    """Whether a strided left operand is copied to short rows first. Each panel reads it again, and
+    only the widest have enough fmas to hide the cache's misses. A transposed one misses at every
+    term, and rows that are a multiple of 4 KiB apart evict one another."""
+    left, columns = step.reads[0], step.out.shape[-1]
+    (rows, terms), (down, along) = left.shape[-2:], left.strides[-2:]
+    has_narrow_panels = panels.columns < min(columns, WIDEST_PANEL)
+    is_transposed, is_crowded = down == 1 and along > 1, down * ITEM_BYTES[left.dtype] % 4096 == 0
+    has_wide_tiles = b.slot != RESIDENT and columns > TILE_COLUMNS
+    misses = is_transposed or (is_crowded and has_wide_tiles)
+    return misses and has_narrow_panels and min(rows, terms) > TALL
+
+
+def _weights_tile(step: Product, panels: Panels, *, has_windows: bool) -> Tile:
+    """The largest for a packed weight. Its products copy nothing, so small tiles cost no more."""
+    otherwise = WINDOWS_TILE if has_windows else (TILE_ROWS, TILE_COLUMNS)
+    is_tall = step.out.shape[-2] > FEW_STRIPS * TALL
+    return NARROW_PANELS_TILE if is_tall and panels.columns < WIDEST_PANEL else otherwise
 
 
 def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTiles, int]:
@@ -257,11 +270,13 @@ def product_tiles(packer: Packer, task: Tiled, threads: int) -> tuple[ProductTil
     step = task.product
     assert step is not None
     b, panels, most_columns = _path(packer, task, step)
-    turns_left = _turns_left(step, panels)
-    # A wider tile then makes fewer copies.
-    most, windows = (TILE_ROWS, most_columns * (1 + turns_left)), _unfolded(task, step.reads[0])
-    tile = _tile_shape(step, WINDOWS_TILE if windows and b.slot == RESIDENT else most, threads)
+    windows = _unfolded(task, step.reads[0])
+    copies_left = not windows and _copies_left(step, b, panels)
+    most = TILE_ROWS, most_columns * (1 + copies_left)  # a wider tile makes fewer copies
+    if b.slot == RESIDENT and not copies_left:
+        most = _weights_tile(step, panels, has_windows=bool(windows))
+    tile = _tile_shape(step, most, threads)
     right = describe_right(packer, step, b, panels, prefetching_for(step, b, panels, tile[0]))
-    record = describe_product(packer, step, task.passes, tile, right, 0, windows, turns_left)
+    record = describe_product(packer, step, task.passes, tile, right, 0, windows, copies_left)
     blocks = record.grid.row_blocks * record.grid.column_blocks
     return record, math.prod(step.out.shape[:-2]) * blocks
