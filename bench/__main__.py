@@ -51,13 +51,14 @@ def main() -> int:
     for name in arguments.sections:
         started = time.monotonic()
         try:
-            report = pkgutil.resolve_name(SECTIONS[name])()
+            measure = pkgutil.resolve_name(SECTIONS[name])
+            report = measure()
+            print(f"\n## {name}, in {time.monotonic() - started:.0f} s\n\n{report}", flush=True)
+            verdict.add(name, report, record.ratios(name), again=measure)
         except Exception as error:  # the other sections are still worth their minutes
             traceback.print_exc()
             verdict.failures.append(f"{name} did not finish: {error!r:.200}")
             continue
-        print(f"\n## {name}, in {time.monotonic() - started:.0f} s\n\n{report}", flush=True)
-        verdict.add(name, report, record.ratios(name))
         if arguments.record:
             _publish(name, report, record)
     print(f"\n{verdict}")

@@ -28,8 +28,9 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(command, "SECTIONS", {"race": "bench:race", "broken": "bench:nothing"})
     monkeypatch.setattr(command.signal, "signal", lambda *_: None)
 
-    def run(target, *words, cpu="one CPU", bars=()):
-        monkeypatch.setattr("bench.race", lambda: Report([target], bars=bars), raising=False)
+    def run(target, *words, cpu="one CPU", bars=(), then=None):
+        reports = iter(Report([each], bars=bars) for each in (target, then or target))
+        monkeypatch.setattr("bench.race", lambda: next(reports), raising=False)
         monkeypatch.setattr(command, "kind_of_cpu", lambda: cpu)
         monkeypatch.setattr(sys, "argv", ["bench", *words, "race"])
         return command.main(), capsys.readouterr().out
@@ -54,6 +55,14 @@ def test_only_a_loss_against_the_record_fails(run, bounded, measured, status):
     run(bounded("speed", 3, steady(2)), "--record")
     found, printed = run(bounded("speed", 3, measured))
     assert (found, "the record is 2.00" in printed) == (status, bool(status))
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
+def test_a_loss_counts_only_if_a_second_run_shows_it_too(run, first, second):
+    run(at_least("speed", 1, steady(2)), "--record")
+    first_run, second_run = (at_least("speed", 1, steady(each)) for each in (first, second))
+    status, printed = run(first_run, then=second_run)
+    assert (status, "held its record in a second run" in printed) == (0, first == 1)
 
 
 def test_a_goal_is_listed_apart_and_a_promise_fails(run):
