@@ -53,7 +53,7 @@ def test_a_cache_counts_a_part_once_and_until_its_last_holder_goes():
 
 
 def test_a_worker_frees_the_kernels_that_its_cache_has_no_room_for(monkeypatch):
-    room, codes = 300 << 10, []
+    room, codes = 650 << 10, []
     monkeypatch.setattr(executables, "CACHED_BYTES", room)
     for name in ("compile_kernel", "_prepared"):
         uncached = getattr(tiling, name).__wrapped__
@@ -66,6 +66,15 @@ def test_a_worker_frees_the_kernels_that_its_cache_has_no_room_for(monkeypatch):
     assert len(codes) == 8
     assert 2 <= len(alive) <= 3
     assert sum(code.nbytes for code in alive) < room
+
+
+def test_small_programs_fill_a_third_of_a_workers_cache(monkeypatch):
+    monkeypatch.setattr(executables, "CACHED_BYTES", 3 * MIB)
+    worker = executables.Executables(backend("numpy"), OPS, 1 << 30)
+    nodes = [node("relu", "x", "y")]
+    made = [compile_in(worker, nodes, {"x": np.ones(n, "f4")}, ["y"]) for n in range(1, 100)]
+    held = sum(compiled.own_bytes for structure, compiled in made if worker.find(structure))
+    assert 0.9 * MIB < held <= MIB
 
 
 @pytest.mark.parametrize("name", ["llvm", "simulated"])

@@ -30,6 +30,7 @@ OnSteps = Callable[[int], None] | None  # as a `Builder` takes it
 
 # A language model's training step takes about 24 MiB, and a run needs it in a dozen sizes or more.
 CACHED_BYTES = 384 << 20
+_SMALL_BYTES = 2 << 20  # a program up to this size is quick to compile again
 _WAITING_BYTES = 64 << 20  # of the programs that have been checked, and wait for their runs
 # What Python's objects take: for an executable, and for each of its steps, nodes and inputs.
 _ENTRY_BYTES, STEP_BYTES = 32 << 10, 2 << 10
@@ -227,8 +228,7 @@ class Executables:
 
     def _compile_and_keep(self, key: Hashable, key_bytes: int, lowered: Lowered) -> Compiled:
         compiled = self._compile(lowered)
-        # The largest programs count for only half, so that one is kept and others are too.
-        weight = min(key_bytes + compiled.own_bytes, CACHED_BYTES // 2)
+        weight = _weight(key_bytes + compiled.own_bytes)
         self._compiled.put(key, compiled, weight, compiled.binding.executable.code)
         self.collector.after_compiling(len(lowered.program.steps))
         return compiled
@@ -258,6 +258,12 @@ def _own_bytes(program: Program, steps: int) -> int:
     """A constant that cannot be written belongs to a stored op, and the others to this program."""
     constants = sum(each.nbytes for each in program.constants.values() if each.flags.writeable)
     return _ENTRY_BYTES + STEP_BYTES * (steps + len(program.inputs)) + constants
+
+
+def _weight(nbytes: int) -> int:
+    """A program's in the cache. Small ones count three times, so that endless new shapes take only
+    a third of it. The largest count for only half of it, so that one is kept and others are too."""
+    return min(max(nbytes, 3 * min(nbytes, _SMALL_BYTES)), CACHED_BYTES // 2)
 
 
 def _too_large(limit: int, peak: int) -> ProblemError:
